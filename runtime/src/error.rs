@@ -1,0 +1,196 @@
+//! The one error type of the API and of transports.
+
+use std::{fmt, io, sync::Arc};
+
+use crate::Buffer;
+
+/// A result whose error is [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The class of an [`Error`], for programs to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// One side closed the endpoint in good order.
+    Closed,
+    /// The peer died, or the link to it broke.
+    PeerLost,
+    /// The peer stayed silent past the liveness or connect deadline.
+    TimedOut,
+    /// The host name is unknown, or nothing listens at the address.
+    Unreachable,
+    /// Another socket holds the address.
+    AddressInUse,
+    /// A transport, device or feature is missing here or at the peer.
+    Unavailable,
+    /// A setting has a wrong name or value.
+    Config,
+    /// An argument is wrong: a malformed key, say, or a misaligned offset.
+    InvalidInput,
+    /// A message exceeds the peer's limit, the buffer offered, or a datagram.
+    TooLarge,
+    /// The key does not allow this access: wrong rights, out of bounds, or revoked.
+    Refused,
+    /// The operation was in flight beside one that was refused. It may be tried again.
+    Aborted,
+    /// The peer dropped a request without replying.
+    Unanswered,
+    /// The peer sent something that the wire protocol does not allow.
+    Protocol,
+    /// One side did not accept the other's identity.
+    Authentication,
+    /// Memory, pinned memory, descriptors or device resources ran out.
+    Exhausted,
+    /// Any other failure of the operating system or a device.
+    Io,
+}
+
+/// What failed, with which peer or device, and what to do about it.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.text)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    text: String,
+    message_len: Option<usize>,
+}
+
+impl Error {
+    /// Makes an error. Transports use this; the runtime adds the peer's address.
+    #[cold]
+    pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, text: text.into(), message_len: None }))
+    }
+
+    /// Wraps an error of the operating system, saying what was being done.
+    #[cold]
+    pub fn io(doing: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        use io::ErrorKind as Io;
+        let cause: io::Error = cause.into();
+        let (kind, remedy) = match (cause.raw_os_error(), cause.kind()) {
+            (Some(libc::EMFILE | libc::ENFILE), _) => {
+                (ErrorKind::Exhausted, "; raise the descriptor limit (ulimit -n)")
+            }
+            (Some(libc::ENOMEM | libc::ENOBUFS), _) => (ErrorKind::Exhausted, ""),
+            (_, Io::AddrInUse) => (ErrorKind::AddressInUse, ""),
+            (_, Io::ConnectionRefused | Io::HostUnreachable | Io::NetworkUnreachable) => {
+                (ErrorKind::Unreachable, "")
+            }
+            (_, Io::ConnectionReset | Io::ConnectionAborted | Io::BrokenPipe)
+            | (_, Io::UnexpectedEof | Io::NotConnected) => (ErrorKind::PeerLost, ""),
+            (_, Io::TimedOut) => (ErrorKind::TimedOut, ""),
+            (_, Io::InvalidInput) => (ErrorKind::InvalidInput, ""),
+            _ => (ErrorKind::Io, ""),
+        };
+        Self::new(kind, format!("{doing}: {cause}{remedy}"))
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// For [`ErrorKind::TooLarge`], the length of the message that did not fit.
+    pub fn message_len(&self) -> Option<usize> {
+        self.0.message_len
+    }
+
+    #[cold]
+    pub(crate) fn too_large(len: usize, limit: impl fmt::Display) -> Self {
+        let text: String = format!("a message of {len} bytes exceeds {limit}");
+        Self(Arc::new(Details { kind: ErrorKind::TooLarge, text, message_len: Some(len) }))
+    }
+
+    #[cold]
+    pub(crate) fn protocol(what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Protocol, format!("protocol violation: {what}"))
+    }
+
+    #[cold]
+    pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
+        Self(Arc::new(Details { text: format!("{context}: {self}"), ..*self.0 }))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.text)
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind: io::ErrorKind = match error.kind() {
+            ErrorKind::Closed => io::ErrorKind::BrokenPipe,
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Unreachable => io::ErrorKind::ConnectionRefused,
+            ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
+            ErrorKind::Config | ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::Refused | ErrorKind::Authentication => io::ErrorKind::PermissionDenied,
+            ErrorKind::Protocol => io::ErrorKind::InvalidData,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// An [`Error`] that hands back the buffer which the operation owned.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct BufferError<B = Buffer> {
+    error: Error,
+    buffer: B,
+}
+
+impl<B> BufferError<B> {
+    pub(crate) fn new(error: Error, buffer: B) -> Self {
+        Self { error, buffer }
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// Takes the buffer back.
+    pub fn into_buffer(self) -> B {
+        self.buffer
+    }
+}
+
+impl<B> fmt::Debug for BufferError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> From<BufferError<B>> for Error {
+    fn from(failure: BufferError<B>) -> Self {
+        failure.error
+    }
+}
+
+/// Makes text from a peer safe to log or print: short, on one line, with no control characters.
+pub fn printable(text: &[u8]) -> String {
+    const MOST: usize = 1024;
+    let mut shown: String = String::new();
+    for letter in String::from_utf8_lossy(&text[..text.len().min(MOST)]).chars() {
+        match letter {
+            '\'' | '"' | '\\' => shown.push(letter),
+            _ => shown.extend(letter.escape_debug()),
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_peers_text_cannot_drive_the_terminal() {
+        let shown = super::printable("it's\x1b[2J\nnew \u{202e}é".as_bytes());
+        assert_eq!(shown, r"it's\u{1b}[2J\nnew \u{202e}é");
+        assert_eq!(super::printable(&[b'a'; 5000]).len(), 1024);
+    }
+}

@@ -1,0 +1,105 @@
+//! Where a link puts the bytes that it has received.
+
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use super::{Span, copy};
+
+/// Room for received bytes: the rest of a large payload's final buffer, if one is arriving, and
+/// then the runtime's own buffer.
+#[derive(Debug)]
+pub struct Inbox<'a> {
+    parts: [libc::iovec; 2],
+    filled: usize,
+    memory: PhantomData<&'a mut [u8]>,
+}
+
+fn part(start: *mut u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast(), iov_len: len }
+}
+
+impl<'a> Inbox<'a> {
+    /// An inbox that fills `buffer`, for a link that wraps another.
+    pub fn new(buffer: &'a mut [u8]) -> Self {
+        let parts = [part(buffer.as_mut_ptr(), 0), part(buffer.as_mut_ptr(), buffer.len())];
+        Self { parts, filled: 0, memory: PhantomData }
+    }
+
+    pub(crate) fn with_target(target: &'a Span, buffer: &'a mut [u8]) -> Self {
+        assert!(target.is_writable());
+        let mut inbox: Self = Self::new(buffer);
+        inbox.parts[0] = part(target.as_ptr(), target.len());
+        inbox
+    }
+
+    /// The number of bytes put in so far.
+    #[inline]
+    pub fn filled(&self) -> usize {
+        self.filled
+    }
+
+    /// The number of bytes that still fit.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.parts[0].iov_len + self.parts[1].iov_len
+    }
+
+    /// The next contiguous room, valid for writes until the inbox is dropped. It is empty only when
+    /// the inbox is full. Follow a write with [`advance`](Self::advance).
+    #[inline]
+    pub fn chunk(&mut self) -> *mut [u8] {
+        let next: libc::iovec = self.parts[usize::from(self.parts[0].iov_len == 0)];
+        std::ptr::slice_from_raw_parts_mut(next.iov_base.cast(), next.iov_len)
+    }
+
+    /// Declares `count` more bytes filled.
+    ///
+    /// # Panics
+    /// If `count` exceeds the room.
+    #[inline]
+    pub fn advance(&mut self, mut count: usize) {
+        assert!(count <= self.room(), "advanced past the end of an inbox");
+        self.filled += count;
+        for part in &mut self.parts {
+            let step: usize = count.min(part.iov_len);
+            part.iov_base = part.iov_base.wrapping_byte_add(step);
+            part.iov_len -= step;
+            count -= step;
+        }
+    }
+
+    /// Copies in as much of `bytes` as fits, and returns how much that was.
+    #[inline]
+    pub fn put(&mut self, bytes: &[u8]) -> usize {
+        let mut done: usize = 0;
+        while done < bytes.len() && self.room() > 0 {
+            let chunk: *mut [u8] = self.chunk();
+            let step: usize = chunk.len().min(bytes.len() - done);
+            // SAFETY: the inbox borrows the chunk for writing, and `step` fits both sides.
+            unsafe { copy(bytes[done..].as_ptr(), chunk.cast(), step) };
+            self.advance(step);
+            done += step;
+        }
+        done
+    }
+
+    /// Fills the inbox with one read from a socket, and returns the count. Zero is the stream's end.
+    pub fn read_from(&mut self, socket: BorrowedFd<'_>) -> io::Result<usize> {
+        let [first, second] = self.parts;
+        // SAFETY: the inbox borrows both parts for writing, and a zeroed header is a valid one.
+        let count: isize = unsafe {
+            if first.iov_len == 0 {
+                libc::recv(socket.as_raw_fd(), second.iov_base, second.iov_len, 0)
+            } else {
+                let mut header: libc::msghdr = std::mem::zeroed();
+                header.msg_iov = self.parts.as_mut_ptr();
+                header.msg_iovlen = 2;
+                libc::recvmsg(socket.as_raw_fd(), &mut header, 0)
+            }
+        };
+        let count: usize = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+        self.advance(count);
+        Ok(count)
+    }
+}

@@ -1,0 +1,185 @@
+//! A range of memory that keeps its owner alive.
+
+use std::any::Any;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use bytes::Bytes;
+
+use super::{Block, copy};
+
+/// A range of memory that stays allocated, at the same address, while the span lives.
+///
+/// A peer may be writing it, so a span copies and never lends a slice. Hold it for as long as a
+/// device may touch the memory, and no longer: the owner gets it back when the last span is gone.
+#[derive(Clone)]
+pub struct Span {
+    start: NonNull<u8>,
+    len: usize,
+    writable: bool,
+    owner: Owner,
+}
+
+#[derive(Clone)]
+#[allow(dead_code, reason = "held for their drops")]
+enum Owner {
+    Bytes(Bytes),
+    Block(Arc<Block>),
+    Other(Arc<dyn Any + Send + Sync>),
+}
+
+// SAFETY: every owner is `Send`, and the bytes are reached only by opaque copies and atomics.
+unsafe impl Send for Span {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Span {}
+
+impl Span {
+    pub(super) fn of_block(block: Arc<Block>, len: usize) -> Self {
+        Self { start: block.start(), len, writable: true, owner: Owner::Block(block) }
+    }
+
+    /// # Safety
+    /// The range must stay readable, and writable if so declared, until `keeper` is dropped, and
+    /// no Rust reference may point into it meanwhile, except a shared one to read-only memory.
+    pub(crate) unsafe fn foreign(
+        start: NonNull<u8>,
+        len: usize,
+        writable: bool,
+        keeper: impl Send + Sync + 'static,
+    ) -> Self {
+        Self { start, len, writable, owner: Owner::Other(Arc::new(keeper)) }
+    }
+
+    /// The same memory, with `witness` dropped after the last clone has let go of it.
+    pub(crate) fn witnessed(self, witness: impl Send + Sync + 'static) -> Self {
+        Self { owner: Owner::Other(Arc::new((self.owner, witness))), ..self }
+    }
+
+    /// The pooled or adopted block that this is a part of.
+    pub(crate) fn block(&self) -> Option<&Arc<Block>> {
+        match &self.owner {
+            Owner::Block(block) => Some(block),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn shares_owner(&self, other: &Self) -> bool {
+        matches!((&self.owner, &other.owner), (Owner::Other(a), Owner::Other(b)) if Arc::ptr_eq(a, b))
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The first byte. Write through it only if the span [is writable](Self::is_writable).
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// Whether the memory may be written.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// The `len` bytes from `offset`, or `None` if they pass the end.
+    pub fn slice(&self, offset: usize, len: usize) -> Option<Self> {
+        Some(Self { start: self.at(offset, len)?, len, ..self.clone() })
+    }
+
+    /// Drops the first `count` bytes from the span.
+    ///
+    /// # Panics
+    /// If `count` exceeds the length.
+    #[inline]
+    pub fn advance(&mut self, count: usize) {
+        self.start = self.at(count, 0).expect("advanced past the end of a span");
+        self.len -= count;
+    }
+
+    /// Cuts off and returns the first `count` bytes, or all if there are fewer.
+    pub fn split_to(&mut self, count: usize) -> Self {
+        let front: Self = Self { len: count.min(self.len), ..self.clone() };
+        self.advance(front.len);
+        front
+    }
+
+    /// Fills `to` with the bytes from `offset`.
+    ///
+    /// # Panics
+    /// If they pass the end.
+    #[inline]
+    pub fn read(&self, offset: usize, to: &mut [u8]) {
+        let from: NonNull<u8> = self.at(offset, to.len()).expect("read past the end of a span");
+        // SAFETY: `at` checked the range, which the owner keeps alive.
+        unsafe { copy(from.as_ptr(), to.as_mut_ptr(), to.len()) };
+    }
+
+    /// Copies `from` to `offset`.
+    ///
+    /// # Panics
+    /// If the span is not writable, or the bytes pass its end.
+    #[inline]
+    pub fn write(&self, offset: usize, from: &[u8]) {
+        assert!(self.writable, "wrote to a read-only span");
+        let to: NonNull<u8> = self.at(offset, from.len()).expect("wrote past the end of a span");
+        // SAFETY: `at` checked the range, and nobody holds a slice of writable spans' memory.
+        unsafe { copy(from.as_ptr(), to.as_ptr(), from.len()) };
+    }
+
+    #[inline]
+    pub(crate) fn append_to(&self, to: &mut Vec<u8>) {
+        to.reserve(self.len);
+        // SAFETY: the room is reserved, and the copy initialises it.
+        unsafe {
+            copy(self.as_ptr(), to.as_mut_ptr().add(to.len()), self.len);
+            to.set_len(to.len() + self.len);
+        }
+    }
+
+    pub(crate) fn atomic_u32(&self, offset: usize) -> Option<&AtomicU32> {
+        // SAFETY: `word` checked bounds, alignment and that the memory is writable.
+        self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word.as_ptr()) })
+    }
+
+    pub(crate) fn atomic_u64(&self, offset: usize) -> Option<&AtomicU64> {
+        // SAFETY: `word` checked bounds, alignment and that the memory is writable.
+        self.word(offset).map(|word| unsafe { AtomicU64::from_ptr(word.as_ptr()) })
+    }
+
+    fn word<T>(&self, offset: usize) -> Option<NonNull<T>> {
+        let word: NonNull<u8> = self.at(offset, size_of::<T>())?;
+        (self.writable && word.addr().get().is_multiple_of(size_of::<T>())).then_some(word.cast())
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> Option<NonNull<u8>> {
+        // SAFETY: the offset is within the span, or just past it.
+        (offset <= self.len && len <= self.len - offset).then(|| unsafe { self.start.add(offset) })
+    }
+}
+
+impl From<Bytes> for Span {
+    #[inline]
+    fn from(bytes: Bytes) -> Self {
+        let start: NonNull<u8> = NonNull::from(&bytes[..]).cast();
+        Self { start, len: bytes.len(), writable: false, owner: Owner::Bytes(bytes) }
+    }
+}
+
+impl fmt::Debug for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Span").field("len", &self.len).finish_non_exhaustive()
+    }
+}
