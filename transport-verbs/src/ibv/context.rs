@@ -1,0 +1,145 @@
+//! Finding, opening and querying devices.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::NonNull;
+
+use tagwire_runtime::{Error, ErrorKind, Result};
+
+use super::{status, string};
+use crate::sys::{self, Ibverbs};
+
+/// The devices that the host has at one moment.
+pub(crate) struct DeviceList {
+    api: &'static Ibverbs,
+    list: *mut *mut sys::ibv_device,
+    len: usize,
+}
+
+/// One entry of a [`DeviceList`].
+pub(crate) struct Listed<'a> {
+    list: &'a DeviceList,
+    raw: *mut sys::ibv_device,
+    pub(crate) name: String,
+    /// The kernel's number, which tells a device from an earlier one of the same name.
+    pub(crate) index: c_int,
+}
+
+impl DeviceList {
+    pub(crate) fn get() -> Result<Self> {
+        let api: &Ibverbs = Ibverbs::load()?;
+        let mut len: c_int = 0;
+        // SAFETY: the call writes only `len`.
+        let list: *mut *mut sys::ibv_device = unsafe { (api.ibv_get_device_list)(&mut len) };
+        if list.is_null() {
+            let cause: io::Error = io::Error::last_os_error();
+            // A kernel without RDMA support has no devices.
+            if cause.raw_os_error() != Some(libc::ENOSYS) {
+                return Err(Error::io("cannot list the RDMA devices", cause));
+            }
+            len = 0;
+        }
+        Ok(Self { api, list, len: len as usize })
+    }
+
+    /// The entries, by name.
+    pub(crate) fn entries(&self) -> Vec<Listed<'_>> {
+        // SAFETY: the list has `len` devices, which live until it is freed.
+        let entry = |at: usize| unsafe {
+            let raw: *mut sys::ibv_device = *self.list.add(at);
+            let name: String = string((self.api.ibv_get_device_name)(raw));
+            Listed { list: self, raw, name, index: (self.api.ibv_get_device_index)(raw) }
+        };
+        let mut entries: Vec<Listed<'_>> = (0..self.len).map(entry).collect();
+        entries.sort_by(|a, b| a.name.cmp(&b.name));
+        entries
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        if !self.list.is_null() {
+            // SAFETY: no entry outlives the list, and an opened device holds its own reference.
+            unsafe { (self.api.ibv_free_device_list)(self.list) };
+        }
+    }
+}
+
+impl Listed<'_> {
+    pub(crate) fn open(&self) -> Result<Context> {
+        let (api, name) = (self.list.api, &self.name);
+        // SAFETY: the list keeps the device alive.
+        let Some(raw) = NonNull::new(unsafe { (api.ibv_open_device)(self.raw) }) else {
+            let cause: io::Error = io::Error::last_os_error();
+            return Err(match cause.raw_os_error() {
+                Some(libc::EACCES | libc::EPERM | libc::ENOENT) => Error::new(
+                    ErrorKind::Unavailable,
+                    format!("cannot open {name}: {cause}; this user needs /dev/infiniband/uverbs*"),
+                ),
+                _ => Error::io(format_args!("cannot open {name}"), cause),
+            });
+        };
+        // SAFETY: as above.
+        let iwarp: bool = unsafe { (*self.raw).transport_type } == sys::IBV_TRANSPORT_IWARP;
+        let attributes: sys::ibv_device_attr = Default::default();
+        let mut context: Context =
+            Context { api, raw, name: name.clone(), index: self.index, iwarp, attributes };
+        // SAFETY: the context is open, and the call writes only the attributes.
+        status(unsafe { (api.ibv_query_device)(raw.as_ptr(), &mut context.attributes) })
+            .map_err(|cause| context.error("query the device", cause))?;
+        Ok(context)
+    }
+}
+
+/// An open device.
+pub(crate) struct Context {
+    pub(super) api: &'static Ibverbs,
+    pub(super) raw: NonNull<sys::ibv_context>,
+    pub(crate) name: String,
+    pub(crate) index: c_int,
+    pub(crate) iwarp: bool,
+    pub(crate) attributes: sys::ibv_device_attr,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn port(&self, number: u8) -> Result<sys::ibv_port_attr> {
+        let mut port: sys::ibv_port_attr = Default::default();
+        // SAFETY: the context is open, and the call writes no more than this structure.
+        status(unsafe { (self.api.ibv_query_port)(self.raw.as_ptr(), number, &mut port) })
+            .map_err(|cause| self.error("query a port", cause))?;
+        Ok(port)
+    }
+
+    /// The entries in use on all ports, whose tables have `room` entries together.
+    pub(crate) fn gids(&self, room: usize) -> Result<Vec<sys::ibv_gid_entry>> {
+        let mut entries: Vec<sys::ibv_gid_entry> = vec![Default::default(); room.max(1)];
+        let (start, size) = (entries.as_mut_ptr(), size_of::<sys::ibv_gid_entry>());
+        // SAFETY: the context is open, and the call writes no more entries than there are.
+        let count: isize = unsafe {
+            (self.api._ibv_query_gid_table)(self.raw.as_ptr(), start, entries.len(), 0, size)
+        };
+        if count < 0 {
+            let cause: io::Error = io::Error::from_raw_os_error(-count as c_int);
+            return Err(self.error("read the GID table", cause));
+        }
+        entries.truncate(count as usize);
+        Ok(entries)
+    }
+
+    #[cold]
+    pub(crate) fn error(&self, doing: &str, cause: io::Error) -> Error {
+        Error::io(format_args!("cannot {doing} on {}", self.name), cause)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every object made from the context keeps it alive, so none is left.
+        unsafe { (self.api.ibv_close_device)(self.raw.as_ptr()) };
+    }
+}

@@ -1,0 +1,337 @@
+//! What the host's RDMA devices say about themselves.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use tagwire_runtime::Result;
+
+use crate::ibv::{Context, DeviceList};
+use crate::interfaces::{self, Interface, Subnet};
+use crate::{route, sys};
+
+/// Lists the host's RDMA devices by name. It opens each one, so it may block for milliseconds.
+///
+/// # Errors
+/// [`Unavailable`](tagwire_runtime::ErrorKind::Unavailable) if libibverbs is missing or a device
+/// may not be opened. A host with the library and no device gives an empty list.
+pub fn devices() -> Result<Vec<Device>> {
+    let list: DeviceList = DeviceList::get()?;
+    let interfaces: Vec<Interface> = interfaces::list()?;
+    list.entries().iter().map(|entry| Device::query(&entry.open()?, &interfaces)).collect()
+}
+
+/// An RDMA device.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub(crate) name: String,
+    pub(crate) guid: u64,
+    pub(crate) firmware: String,
+    pub(crate) ports: Vec<Port>,
+}
+
+/// A port of a [`Device`].
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub(crate) number: u8,
+    pub(crate) state: PortState,
+    pub(crate) rate: Option<f64>,
+    pub(crate) link_layer: LinkLayer,
+    pub(crate) active_mtu: u32,
+    pub(crate) max_mtu: u32,
+    pub(crate) max_message: u32,
+    pub(crate) lid: u16,
+    pub(crate) grh_required: bool,
+    pub(crate) interface: Option<String>,
+    /// The interface's addresses, where the GIDs hold none: on iWARP and InfiniBand.
+    pub(crate) subnets: Vec<Subnet>,
+    pub(crate) gids: Vec<Gid>,
+}
+
+/// An entry of a [`Port`]'s GID table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gid {
+    pub(crate) index: u32,
+    pub(crate) gid_type: GidType,
+    pub(crate) value: Ipv6Addr,
+    pub(crate) subnet: Option<Subnet>,
+    pub(crate) interface: Option<String>,
+}
+
+/// Whether a port can carry traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PortState {
+    /// It has no link.
+    Down,
+    /// It has a link, and waits for a subnet manager.
+    Init,
+    /// The subnet manager has configured it, but not yet activated it.
+    Armed,
+    /// It carries traffic.
+    Active,
+}
+
+/// What a port is plugged into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// An InfiniBand fabric.
+    InfiniBand,
+    /// Ethernet, for RoCE or iWARP.
+    Ethernet,
+}
+
+/// The protocol that a GID speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum GidType {
+    /// Native InfiniBand.
+    InfiniBand,
+    /// RoCE in UDP, which routers can forward.
+    RoceV2,
+    /// RDMA over TCP. The GID holds a MAC address, and connections use the interface's addresses.
+    Iwarp,
+    /// RoCE in Ethernet frames.
+    RoceV1,
+}
+
+impl Device {
+    /// The name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The node GUID.
+    pub fn guid(&self) -> u64 {
+        self.guid
+    }
+
+    /// The version of the firmware. It may be empty.
+    pub fn firmware(&self) -> &str {
+        &self.firmware
+    }
+
+    /// The ports, by number.
+    pub fn ports(&self) -> &[Port] {
+        &self.ports
+    }
+
+    pub(crate) fn query(context: &Context, interfaces: &[Interface]) -> Result<Self> {
+        let numbers = 1..=context.attributes.phys_port_cnt;
+        let ports: Vec<sys::ibv_port_attr> =
+            numbers.clone().map(|number| context.port(number)).collect::<Result<_>>()?;
+        let entries: Vec<sys::ibv_gid_entry> =
+            context.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
+        let describe = |(number, port): (u8, &sys::ibv_port_attr)| {
+            let own = entries.iter().filter(|entry| entry.port_num == u32::from(number));
+            let gids = own.map(|entry| Gid::new(entry, port, context.iwarp, interfaces));
+            Port::new(number, port, gids.collect(), interfaces)
+        };
+        let firmware = context.attributes.fw_ver.iter().take_while(|&&letter| letter != 0);
+        Ok(Self {
+            name: context.name.clone(),
+            guid: u64::from_be(context.attributes.node_guid),
+            firmware: firmware.map(|letter| char::from(letter.to_ne_bytes()[0])).collect(),
+            ports: numbers.zip(&ports).map(describe).collect(),
+        })
+    }
+}
+
+impl Port {
+    /// The number, counted from 1.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// Whether it can carry traffic.
+    pub fn state(&self) -> PortState {
+        self.state
+    }
+
+    /// The link's rate in Gb/s, if the device reports a known one.
+    pub fn rate_gbps(&self) -> Option<f64> {
+        self.rate
+    }
+
+    /// What it is plugged into.
+    pub fn link_layer(&self) -> LinkLayer {
+        self.link_layer
+    }
+
+    /// The RDMA MTU in use, in bytes.
+    pub fn active_mtu(&self) -> u32 {
+        self.active_mtu
+    }
+
+    /// The largest RDMA MTU that the port supports, in bytes.
+    pub fn max_mtu(&self) -> u32 {
+        self.max_mtu
+    }
+
+    /// The local identifier, on InfiniBand.
+    pub fn lid(&self) -> Option<u16> {
+        (self.link_layer == LinkLayer::InfiniBand).then_some(self.lid)
+    }
+
+    /// The network interface, such as `eth2`.
+    pub fn interface(&self) -> Option<&str> {
+        self.interface.as_deref()
+    }
+
+    /// The entries of the GID table that are in use, by index.
+    pub fn gids(&self) -> &[Gid] {
+        &self.gids
+    }
+
+    /// The GID that a connection on this port takes when nothing is set and the peer has addresses
+    /// like this port's. One whose TCP connection runs over another of the port's addresses takes
+    /// that instead.
+    pub fn preferred_gid(&self) -> Option<&Gid> {
+        let index: u32 = route::preferred_gid(self)?;
+        self.gids.iter().find(|gid| gid.index == index)
+    }
+
+    fn new(number: u8, port: &sys::ibv_port_attr, gids: Vec<Gid>, all: &[Interface]) -> Self {
+        let interface: Option<String> = gids.iter().find_map(|gid| gid.interface.clone());
+        let own: Option<&Interface> =
+            all.iter().find(|each| Some(&each.name) == interface.as_ref());
+        Self {
+            number,
+            state: match port.state {
+                sys::IBV_PORT_INIT => PortState::Init,
+                sys::IBV_PORT_ARMED => PortState::Armed,
+                sys::IBV_PORT_ACTIVE | sys::IBV_PORT_ACTIVE_DEFER => PortState::Active,
+                _ => PortState::Down,
+            },
+            rate: rate(port.active_width, port.active_speed),
+            link_layer: link_layer(port),
+            active_mtu: 128 << port.active_mtu.clamp(1, 5),
+            max_mtu: 128 << port.max_mtu.clamp(1, 5),
+            max_message: port.max_msg_sz,
+            lid: port.lid,
+            grh_required: port.flags & GRH_REQUIRED != 0,
+            subnets: own.map(|own| own.subnets.clone()).unwrap_or_default(),
+            interface,
+            gids,
+        }
+    }
+}
+
+/// `IBV_QPF_GRH_REQUIRED`, a macro that bindgen does not follow.
+const GRH_REQUIRED: u8 = 1;
+
+fn link_layer(port: &sys::ibv_port_attr) -> LinkLayer {
+    match u32::from(port.link_layer) {
+        sys::IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
+        _ => LinkLayer::InfiniBand,
+    }
+}
+
+/// Both codes have one bit set.
+fn rate(width: u8, speed: u8) -> Option<f64> {
+    const LANES: [f64; 5] = [1.0, 4.0, 8.0, 12.0, 2.0];
+    const GBPS: [f64; 8] = [2.5, 5.0, 10.0, 10.0, 14.0, 25.0, 50.0, 100.0];
+    Some(LANES.get(width.trailing_zeros() as usize)? * GBPS.get(speed.trailing_zeros() as usize)?)
+}
+
+impl Gid {
+    /// The index in the table.
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    /// The protocol.
+    pub fn gid_type(&self) -> GidType {
+        self.gid_type
+    }
+
+    /// The 128 bits, which are written like an IPv6 address.
+    pub fn value(&self) -> Ipv6Addr {
+        self.value
+    }
+
+    /// The IP address that a RoCE GID stands for.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.subnet.map(|subnet| subnet.address)
+    }
+
+    /// The network interface, which may be a VLAN on top of the port's.
+    pub fn interface(&self) -> Option<&str> {
+        self.interface.as_deref()
+    }
+
+    fn new(
+        entry: &sys::ibv_gid_entry,
+        port: &sys::ibv_port_attr,
+        iwarp: bool,
+        interfaces: &[Interface],
+    ) -> Self {
+        // SAFETY: every view of the union is plain bytes.
+        let raw: [u8; 16] = unsafe { entry.gid.raw };
+        let gid_type: GidType = match (entry.gid_type, link_layer(port)) {
+            _ if iwarp => GidType::Iwarp,
+            (sys::IBV_GID_TYPE_ROCE_V2, _) => GidType::RoceV2,
+            (_, LinkLayer::Ethernet) => GidType::RoceV1,
+            (_, LinkLayer::InfiniBand) => GidType::InfiniBand,
+        };
+        let interface: Option<&Interface> = interfaces.iter().find(|each| match gid_type {
+            _ if entry.ndev_ifindex != 0 => each.index == entry.ndev_ifindex,
+            GidType::Iwarp => each.hardware == raw[..6],
+            GidType::InfiniBand => each.hardware.len() == 20 && each.hardware[12..] == raw[8..],
+            GidType::RoceV1 | GidType::RoceV2 => false,
+        });
+        let subnet: Option<Subnet> =
+            matches!(gid_type, GidType::RoceV1 | GidType::RoceV2).then(|| {
+                let address: IpAddr = Ipv6Addr::from(raw).to_canonical();
+                let mut known = interface.iter().flat_map(|interface| &interface.subnets);
+                // The GID that is made from the MAC address exists even where IPv6 is off.
+                let alone: Subnet =
+                    Subnet { address, prefix: if address.is_ipv4() { 32 } else { 64 } };
+                known.find(|subnet| subnet.address == address).copied().unwrap_or(alone)
+            });
+        let interface: Option<String> = interface.map(|interface| interface.name.clone());
+        Self { index: entry.gid_index, gid_type, value: raw.into(), subnet, interface }
+    }
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Down => "down",
+            Self::Init => "init",
+            Self::Armed => "armed",
+            Self::Active => "active",
+        })
+    }
+}
+
+impl fmt::Display for LinkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Ethernet => "Ethernet",
+        })
+    }
+}
+
+impl fmt::Display for GidType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::RoceV2 => "RoCE v2",
+            Self::Iwarp => "iWARP",
+            Self::RoceV1 => "RoCE v1",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_rate_is_lanes_times_speed() {
+        assert_eq!(super::rate(2, 32), Some(100.0));
+        assert_eq!(super::rate(16, 64), Some(100.0));
+        assert_eq!(super::rate(1, 1), Some(2.5));
+        assert_eq!(super::rate(2, 0), None);
+    }
+}

@@ -1,0 +1,224 @@
+//! Which addresses two hosts connect from. Pure functions, so that tables can stand in for devices.
+//!
+//! Each side lists its [`Candidate`]s, and both run [`choose`] on the two lists.
+
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use tagwire_runtime::{Config, Error, ErrorKind, Result};
+
+use crate::interfaces::Subnet;
+use crate::inventory::{Device, GidType, Port, PortState};
+use crate::sys;
+
+/// The longest list of candidates.
+pub(crate) const MOST_CANDIDATES: usize = 128;
+/// Enough for any routed fabric, and the usual time to live of IP.
+const HOP_LIMIT: u8 = 64;
+
+/// An address that one side could connect from, as it tells its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Candidate {
+    pub(crate) gid_type: GidType,
+    pub(crate) gid: Ipv6Addr,
+    pub(crate) subnet: Option<Subnet>,
+    pub(crate) lid: u16,
+    pub(crate) grh_required: bool,
+    /// Whether the TCP connection runs over this address.
+    pub(crate) on_route: bool,
+    /// The device's place among those that the user named.
+    pub(crate) rank: u8,
+}
+
+/// A candidate, and where on this host it is.
+#[derive(Clone, Debug)]
+pub(crate) struct Local {
+    pub(crate) candidate: Candidate,
+    /// An index into the devices that were given.
+    pub(crate) device: usize,
+    pub(crate) port: u8,
+    pub(crate) gid_index: u8,
+}
+
+impl Candidate {
+    pub(crate) fn address(&self) -> Option<IpAddr> {
+        self.subnet.map(|subnet| subnet.address)
+    }
+
+    fn is_link_local(&self) -> bool {
+        self.gid_type != GidType::InfiniBand
+            && match self.address() {
+                Some(IpAddr::V4(address)) => address.is_link_local(),
+                Some(IpAddr::V6(address)) => address.is_unicast_link_local(),
+                None => false,
+            }
+    }
+
+    fn shares_subnet(&self, other: &Self) -> bool {
+        match (self.gid_type, self.subnet, other.subnet) {
+            (GidType::InfiniBand, ..) => self.gid.octets()[..8] == other.gid.octets()[..8],
+            (_, Some(ours), Some(theirs)) => {
+                ours.contains(theirs.address) && theirs.contains(ours.address)
+            }
+            _ => false,
+        }
+    }
+}
+
+fn of_port(port: &Port, device: usize, rank: u8, route: Option<IpAddr>) -> Vec<Local> {
+    let mut found: Vec<Local> = Vec::new();
+    for gid in &port.gids {
+        // An address handle has eight bits for the index.
+        let Ok(gid_index) = u8::try_from(gid.index) else { continue };
+        let subnets: Vec<Option<Subnet>> = match gid.gid_type {
+            GidType::RoceV1 | GidType::RoceV2 => vec![gid.subnet],
+            GidType::InfiniBand if port.subnets.is_empty() => vec![None],
+            GidType::InfiniBand | GidType::Iwarp => {
+                port.subnets.iter().copied().map(Some).collect()
+            }
+        };
+        found.extend(subnets.into_iter().map(|subnet| {
+            let candidate: Candidate = Candidate {
+                gid_type: gid.gid_type,
+                gid: gid.value,
+                subnet,
+                lid: port.lid,
+                grh_required: port.grh_required,
+                on_route: subnet.is_some_and(|subnet| Some(subnet.address) == route),
+                rank,
+            };
+            Local { candidate, device, port: port.number, gid_index }
+        }));
+    }
+    found
+}
+
+/// What `config` allows of `devices`, for a TCP connection whose local address is `route`.
+pub(crate) fn candidates(devices: &[Device], config: &Config, route: IpAddr) -> Result<Vec<Local>> {
+    let mut found: Vec<Local> = Vec::new();
+    let mut reasons: Vec<String> = Vec::new();
+    for (at, device) in devices.iter().enumerate() {
+        let name: &str = &device.name;
+        let rank: usize = config.devices().iter().position(|named| named == name).unwrap_or(0);
+        if let Some(number) = config.device_port().filter(|&n| usize::from(n) > device.ports.len())
+        {
+            reasons.push(format!("{name} has no port {number}"));
+        }
+        let allowed = |port: &&Port| config.device_port().is_none_or(|only| only == port.number);
+        for port in device.ports.iter().filter(allowed) {
+            let mut own: Vec<Local> = of_port(port, at, rank.min(255) as u8, Some(route));
+            own.retain(|each| config.gid_index().is_none_or(|only| only == each.gid_index.into()));
+            let place: String = format!("port {} of {name}", port.number);
+            match (port.state, config.gid_index()) {
+                (PortState::Active, _) if !own.is_empty() => found.append(&mut own),
+                (PortState::Active, Some(index)) => {
+                    reasons.push(format!("{place} has no GID at index {index}"));
+                }
+                (PortState::Active, None) => reasons.push(format!("{place} has no IP address")),
+                (PortState::Down, _) => reasons.push(format!("{place} is down")),
+                _ => reasons.push(format!("{place} waits for a subnet manager")),
+            }
+        }
+    }
+    if found.is_empty() {
+        let text: String =
+            format!("no usable RDMA port: {}; see `tagwire devices`", reasons.join(", "));
+        return Err(Error::new(ErrorKind::Unavailable, text));
+    }
+    // The least likely are the ones to lose if there are too many.
+    found.sort_by_key(|Local { candidate, .. }| {
+        (!candidate.on_route, candidate.is_link_local(), candidate.gid_type)
+    });
+    found.truncate(MOST_CANDIDATES);
+    Ok(found)
+}
+
+/// How good a pair is, lowest first, or `None` if it cannot work.
+fn cost(a: &Candidate, b: &Candidate, rdma_cm: bool) -> Option<impl Ord + use<>> {
+    let family = |each: &Candidate| each.address().map(|address| address.is_ipv6());
+    let by_ip: bool = rdma_cm || a.gid_type != GidType::InfiniBand;
+    let alike: bool = family(a).is_some() && family(a) == family(b);
+    if a.gid_type != b.gid_type || a.is_link_local() != b.is_link_local() || (by_ip && !alike) {
+        return None;
+    }
+    let doubt: u8 = match () {
+        () if a.on_route && b.on_route => 0,
+        // Any two link-local addresses look like neighbours, so that says nothing.
+        () if a.is_link_local() => 2,
+        () if a.shares_subnet(b) => 0,
+        () => 1,
+    };
+    let rank: u16 = u16::from(a.rank) + u16::from(b.rank);
+    let off_route: u8 = u8::from(!a.on_route) + u8::from(!b.on_route);
+    Some((doubt, rank, off_route, a.gid_type, family(a)))
+}
+
+/// The best pair, as an index into each list.
+pub(crate) fn choose(
+    initiator: &[Candidate],
+    acceptor: &[Candidate],
+    rdma_cm: bool,
+) -> Option<(usize, usize)> {
+    let pairs = (0..initiator.len()).flat_map(|a| (0..acceptor.len()).map(move |b| (a, b)));
+    let costed =
+        pairs.filter_map(|(a, b)| Some((cost(&initiator[a], &acceptor[b], rdma_cm)?, a, b)));
+    costed.min().map(|(_, a, b)| (a, b))
+}
+
+/// The error for two lists in which [`choose`] finds no pair.
+pub(crate) fn mismatch(ours: &[Candidate], theirs: &[Candidate]) -> Error {
+    let summary = |list: &[Candidate]| {
+        let describe = |each: &Candidate| {
+            let family: &str = match each.address() {
+                None => "no IP address",
+                Some(_) if each.is_link_local() => "link-local",
+                Some(IpAddr::V4(_)) => "IPv4",
+                Some(IpAddr::V6(_)) => "IPv6",
+            };
+            format!("{} ({family})", each.gid_type)
+        };
+        let mut kinds: Vec<String> = list.iter().map(describe).collect();
+        kinds.sort();
+        kinds.dedup();
+        kinds.join(", ")
+    };
+    let text: String = format!(
+        "no RDMA address in common: this side has {} and the peer has {}; \
+         compare `tagwire devices` on both hosts",
+        summary(ours),
+        summary(theirs)
+    );
+    Error::new(ErrorKind::Unavailable, text)
+}
+
+/// The index that `port` would connect from to a port like itself.
+pub(crate) fn preferred_gid(port: &Port) -> Option<u32> {
+    let own: Vec<Local> = of_port(port, 0, 0, None);
+    let list: Vec<Candidate> = own.iter().map(|local| local.candidate).collect();
+    choose(&list, &list, false).map(|(at, _)| own[at].gid_index.into())
+}
+
+/// How packets from `local` are addressed to `peer`.
+pub(crate) fn address_vector(local: &Local, peer: &Candidate, config: &Config) -> sys::ibv_ah_attr {
+    let ours: &Candidate = &local.candidate;
+    let by_lid: bool = ours.gid_type == GidType::InfiniBand;
+    let global: bool =
+        !by_lid || ours.grh_required || peer.grh_required || !ours.shares_subnet(peer);
+    let grh: sys::ibv_global_route = sys::ibv_global_route {
+        dgid: sys::ibv_gid { raw: peer.gid.octets() },
+        flow_label: 0,
+        sgid_index: local.gid_index,
+        hop_limit: HOP_LIMIT,
+        traffic_class: config.traffic_class().unwrap_or(0),
+    };
+    sys::ibv_ah_attr {
+        grh: if global { grh } else { Default::default() },
+        dlid: if by_lid { peer.lid } else { 0 },
+        sl: config.service_level().unwrap_or(0),
+        is_global: global.into(),
+        port_num: local.port,
+        ..Default::default()
+    }
+}
