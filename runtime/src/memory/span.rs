@@ -65,7 +65,8 @@ impl Span {
         }
     }
 
-    pub(crate) fn shares_owner(&self, other: &Self) -> bool {
+    /// Whether both spans are parts of one exposed region.
+    pub fn shares_owner(&self, other: &Self) -> bool {
         matches!((&self.owner, &other.owner), (Owner::Other(a), Owner::Other(b)) if Arc::ptr_eq(a, b))
     }
 

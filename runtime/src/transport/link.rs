@@ -66,6 +66,12 @@ pub trait Link: Send + 'static {
         Poll::Pending
     }
 
+    /// Lets go of `region`, which is being revoked, so that a slow peer cannot hold it.
+    ///
+    /// Only a link that keeps what [`Outbox::take_span`] gives it needs this. It swaps each such
+    /// span that [shares an owner](Span::shares_owner) with `region` for a copy.
+    fn detach(&mut self, _region: &Span) {}
+
     /// Opens a port for unreliable datagrams along the same path.
     fn open_datagrams(&mut self) -> Result<Box<dyn DatagramPort>> {
         Err(Error::new(ErrorKind::Unavailable, "this transport has no datagrams"))
