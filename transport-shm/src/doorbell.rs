@@ -1,0 +1,81 @@
+//! The Unix socket on which a side sleeps.
+//!
+//! Each side has its own end. An eventfd would be one open file shared by both, which a peer could
+//! switch to blocking and fill, and it would not show the peer's death.
+
+use std::os::fd::OwnedFd;
+use std::task::{Context, Poll};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+use tagwire_runtime::{Error, Result};
+use tokio::io::unix::AsyncFd;
+
+use crate::socket;
+
+pub(crate) struct Doorbell {
+    socket: AsyncFd<OwnedFd>,
+    hung_up: bool,
+    /// Why a ring could not be sent.
+    failure: Option<Errno>,
+    rings: u64,
+}
+
+impl Doorbell {
+    pub(crate) fn new(socket: OwnedFd) -> Result<Self> {
+        Ok(Self { socket: socket::watch(socket)?, hung_up: false, failure: None, rings: 0 })
+    }
+
+    /// Wakes the peer.
+    pub(crate) fn ring(&mut self) {
+        self.rings += 1;
+        match net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            // A full socket has rings enough in it, and a closed one shows when listening.
+            Ok(_) | Err(Errno::AGAIN | Errno::PIPE | Errno::CONNRESET) => {}
+            Err(cause) => self.failure = Some(cause),
+        }
+    }
+
+    /// Clears the rings so far, and has `cx` woken by the next.
+    ///
+    /// Both halves of a link listen with one waker. So a ring that one clears, though it was meant
+    /// for the other, has woken that waker already.
+    pub(crate) fn listen(&mut self, cx: &mut Context<'_>) -> Result<()> {
+        if let Some(cause) = self.failure {
+            return Err(Error::io("cannot wake the peer", cause));
+        }
+        while !self.hung_up
+            && let Poll::Ready(ready) = self.socket.poll_read_ready(cx)
+        {
+            let mut ready = ready.map_err(|cause| Error::io("cannot wait for the peer", cause))?;
+            let mut rings: [u8; 256] = [0; 256];
+            match net::recv(&self.socket, &mut rings, RecvFlags::DONTWAIT) {
+                Ok((0, _)) | Err(Errno::CONNRESET) => self.hung_up = true,
+                // A peer that rings without pause gets no more than its turn.
+                Ok((count, _)) if count == rings.len() => {
+                    cx.waker().wake_by_ref();
+                    break;
+                }
+                Ok(_) | Err(Errno::AGAIN) => ready.clear_ready(),
+                Err(cause) => return Err(Error::io("cannot hear from the peer", cause)),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn is_hung_up(&self) -> bool {
+        self.hung_up
+    }
+
+    pub(crate) fn rings(&self) -> u64 {
+        self.rings
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        // Closing alone would tell the peer nothing while a forked child holds the descriptor.
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
+    }
+}

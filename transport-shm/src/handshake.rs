@@ -1,0 +1,240 @@
+//! How two sides find that they share a host, and come to share memory.
+//!
+//! 1. The responder listens on a Unix socket, and sends its name and a secret through the setup.
+//! 2. The initiator connects, and sends the secret, where it keeps it, and the memfd.
+//! 3. The responder sends where it keeps the secret, and whether it could read the initiator's.
+//! 4. The initiator sends whether it could read the responder's.
+//!
+//! Steps 2 to 4 use the Unix socket, each followed by an empty setup message. So a side waits only
+//! on the setup, which also tells it when the other has given up.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketType,
+};
+use tagwire_runtime::transport::Setup;
+use tagwire_runtime::{Error, ErrorKind, Result};
+
+use crate::doorbell::Doorbell;
+use crate::link::{RingLink, SHARED_LEN, Terms};
+use crate::memory::{self, Memory};
+use crate::process::Process;
+use crate::socket::{self, Token};
+
+/// Of this handshake and of the layout of shared memory.
+const VERSION: u8 = 1;
+const BACKLOG: i32 = 64;
+
+fn unavailable(reason: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, reason)
+}
+
+fn malformed() -> Error {
+    Error::new(ErrorKind::Protocol, "a malformed shared-memory handshake")
+}
+
+pub(crate) async fn initiate(setup: &mut Setup, copy: bool) -> Result<RingLink> {
+    let (name, secret) = parse_invitation(&setup.recv().await?)?;
+    let socket: OwnedFd = socket::socket(SocketType::STREAM)?;
+    net::connect(&socket, &socket::address(name)).map_err(|cause| match cause {
+        Errno::CONNREFUSED => {
+            unavailable("the peer is on another host, or in another network namespace")
+        }
+        _ => Error::io("cannot reach the peer's Unix socket", cause),
+    })?;
+    let pid: libc::pid_t = vet(socket.as_fd())?;
+    let file: OwnedFd = memory::create(SHARED_LEN)?;
+    let memory: Memory = Memory::map(file.as_fd(), SHARED_LEN)?;
+    let proof: Box<Token> = Box::new(secret);
+    let mut ours: Note = Note { secret, proof: offer(&proof, copy), can_read: false };
+    ours.send(&socket, &[file.as_fd()])?;
+    setup.send(&[]).await?;
+
+    setup.recv().await?;
+    let (theirs, _) = Note::recv(&socket, secret)?;
+    memory::commit(file.as_fd(), SHARED_LEN)?;
+    let lender: Result<Process, String> = probe(pid, &theirs, copy);
+    ours.can_read = lender.is_ok();
+    ours.send(&socket, &[])?;
+    setup.send(&[]).await?;
+
+    let terms: Terms = terms(pid, lender, copy && theirs.can_read, proof);
+    Ok(RingLink::new(&memory, true, Doorbell::new(socket)?, terms))
+}
+
+pub(crate) async fn respond(setup: &mut Setup, copy: bool) -> Result<RingLink> {
+    let (listener, name) = socket::bind(SocketType::STREAM)?;
+    net::listen(&listener, BACKLOG).map_err(|cause| Error::io("cannot listen", cause))?;
+    let secret: Token = socket::token()?;
+    setup.send(&[&[VERSION][..], &name, &secret].concat()).await?;
+
+    setup.recv().await?;
+    let (socket, theirs, file) = admit(listener, secret)?;
+    let pid: libc::pid_t = vet(socket.as_fd())?;
+    let memory: Memory = Memory::map(file.as_fd(), SHARED_LEN)?;
+    memory::commit(file.as_fd(), SHARED_LEN)?;
+    drop(file);
+    let lender: Result<Process, String> = probe(pid, &theirs, copy);
+    let proof: Box<Token> = Box::new(secret);
+    Note { secret, proof: offer(&proof, copy), can_read: lender.is_ok() }.send(&socket, &[])?;
+    setup.send(&[]).await?;
+
+    setup.recv().await?;
+    let (theirs, _) = Note::recv(&socket, secret)?;
+    let terms: Terms = terms(pid, lender, copy && theirs.can_read, proof);
+    Ok(RingLink::new(&memory, false, Doorbell::new(socket)?, terms))
+}
+
+fn parse_invitation(bytes: &[u8]) -> Result<(Token, Token)> {
+    match bytes.split_first() {
+        Some((&VERSION, rest)) => match rest.as_chunks() {
+            ([name, secret], []) => Ok((*name, *secret)),
+            _ => Err(malformed()),
+        },
+        Some((version, _)) => Err(unavailable(format!(
+            "the peer's shared memory is of version {version}, and this side's of {VERSION}"
+        ))),
+        None => Err(malformed()),
+    }
+}
+
+/// Finds the peer among those who have connected: anybody on the host can see the socket's name.
+fn admit(listener: OwnedFd, secret: Token) -> Result<(OwnedFd, Note, OwnedFd)> {
+    for _ in 0..=BACKLOG {
+        let socket: OwnedFd = match net::accept_with(&listener, socket::FLAGS) {
+            Ok(socket) => socket,
+            Err(Errno::AGAIN) => break,
+            Err(cause) => return Err(Error::io("cannot accept on a Unix socket", cause)),
+        };
+        if let Ok((note, file)) = Note::recv(&socket, secret) {
+            // The kernel drops a descriptor for which the receiver has no room.
+            let lost = || Error::io("the peer's shared memory did not arrive", Errno::MFILE);
+            return Ok((socket, note, file.ok_or_else(lost)?));
+        }
+    }
+    Err(unavailable("the peer did not reach this side's Unix socket"))
+}
+
+/// The pid at the other end of `socket`, if that is the same user in the same PID namespace.
+fn vet(socket: BorrowedFd<'_>) -> Result<libc::pid_t> {
+    // rustix's type for this cannot hold the pid of a process that is not visible, which is zero.
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    let (fd, to) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `to` is writable for `len` bytes.
+    if unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &mut len) } != 0 {
+        return Err(Error::io("cannot identify the peer", std::io::Error::last_os_error()));
+    }
+    let (ours, theirs) = (rustix::process::geteuid().as_raw(), peer.uid);
+    if theirs != ours {
+        return Err(unavailable(format!("the peer runs as another user ({theirs}, not {ours})")));
+    }
+    if peer.pid == 0 {
+        return Err(unavailable("the peer is in another PID namespace, such as a container's"));
+    }
+    Ok(peer.pid)
+}
+
+fn offer(proof: &Token, copy: bool) -> u64 {
+    if copy { proof.as_ptr() as u64 } else { 0 }
+}
+
+/// The peer's process, or why its memory is not read.
+fn probe(pid: libc::pid_t, theirs: &Note, copy: bool) -> Result<Process, String> {
+    if !copy || theirs.proof == 0 {
+        return Err("cross-process copy is turned off".to_owned());
+    }
+    Process::open(pid, theirs.proof, theirs.secret)
+        .map_err(|cause| format!("this process may not read the peer's memory: {cause}"))
+}
+
+fn terms(pid: i32, lender: Result<Process, String>, lends: bool, proof: Box<Token>) -> Terms {
+    let copy: String = match (&lender, lends) {
+        (Ok(_), true) => "cross-process".to_owned(),
+        (Ok(_), false) => "ring when sending (the peer may not read this process)".to_owned(),
+        (Err(reason), true) => format!("ring when receiving ({reason})"),
+        (Err(reason), false) => format!("ring ({reason})"),
+    };
+    let details = vec![("peer_pid", pid.to_string()), ("copy", copy)];
+    Terms { lender: lender.ok(), lends, proof, details }
+}
+
+/// What the sides tell each other over the Unix socket.
+struct Note {
+    secret: Token,
+    /// Where the sender keeps the secret, or zero if it lends nothing.
+    proof: u64,
+    can_read: bool,
+}
+
+impl Note {
+    fn send(&self, socket: &OwnedFd, files: &[BorrowedFd<'_>]) -> Result<()> {
+        let (proof, can_read) = (self.proof.to_le_bytes(), [u8::from(self.can_read)]);
+        let parts = [&self.secret[..], &proof, &can_read].map(IoSlice::new);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        // The socket's buffer is all but empty, so the note goes whole.
+        net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)
+            .map(drop)
+            .map_err(|cause| Error::io("cannot write to the peer's Unix socket", cause))
+    }
+
+    /// Takes a note that has arrived already, and any descriptor that came with it.
+    fn recv(socket: &OwnedFd, expected: Token) -> Result<(Self, Option<OwnedFd>)> {
+        let (mut secret, mut proof, mut can_read) = ([0; 16], [0; 8], [0]);
+        let mut parts = [&mut secret[..], &mut proof, &mut can_read].map(IoSliceMut::new);
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let got = net::recvmsg(socket, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC);
+        if !got.is_ok_and(|got| got.bytes == len) || secret != expected {
+            return Err(malformed());
+        }
+        let file: Option<OwnedFd> = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        Ok((Self { secret, proof: u64::from_le_bytes(proof), can_read: can_read != [0] }, file))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_invitation_is_an_error_that_says_why() {
+        assert_eq!(parse_invitation(&[VERSION; 33]).unwrap(), ([VERSION; 16], [VERSION; 16]));
+        for len in [0, 1, 32, 34, 49] {
+            let error = parse_invitation(&vec![VERSION; len]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Protocol);
+        }
+        let error = parse_invitation(&[9; 33]).unwrap_err().to_string();
+        assert!(error.contains("version 9") && error.contains("of 1"), "{error}");
+    }
+
+    #[test]
+    fn only_the_caller_with_the_secret_is_admitted() {
+        let (listener, name) = socket::bind(SocketType::STREAM).unwrap();
+        net::listen(&listener, BACKLOG).unwrap();
+        let file = memory::create(SHARED_LEN).unwrap();
+        let _callers = [None, Some(1), Some(2)].map(|guess: Option<u8>| {
+            let socket = socket::socket(SocketType::STREAM).unwrap();
+            net::connect(&socket, &socket::address(name)).unwrap();
+            if let Some(guess) = guess {
+                let note = Note { secret: [guess; 16], proof: guess.into(), can_read: false };
+                note.send(&socket, &[file.as_fd()]).unwrap();
+            }
+            socket
+        });
+        assert_eq!(admit(listener, [2; 16]).unwrap().1.proof, 2);
+    }
+}

@@ -1,0 +1,72 @@
+//! The shared-memory transport of tagwire, for peers on one host.
+//!
+//! Each direction of a link is a ring in a sealed memfd. A side that runs out of work raises a flag
+//! and sleeps on a Unix socket, and the other writes to that socket only if it finds the flag
+//! raised. A large payload stays where it is: the ring carries its address, and the reader copies
+//! it straight into the final buffer.
+
+// `tests/model` runs `flag`, `link`, `reader`, `ring` and `writer` under loom, over stand-ins for
+// `datagram`, `doorbell`, `memory`, `process` and `sizes`. So those five reach the system only
+// through these.
+mod datagram;
+mod doorbell;
+mod flag;
+mod handshake;
+mod link;
+#[cfg(test)]
+mod link_tests;
+mod memory;
+mod process;
+mod reader;
+mod ring;
+mod sizes;
+mod socket;
+mod writer;
+
+use tagwire_runtime::transport::{BoxFuture, Link, Setup, Transport};
+use tagwire_runtime::{Config, Result};
+
+/// The transport `"shm"`.
+///
+/// It links two processes of one user that share their network and PID namespaces, or two endpoints
+/// of one process. Any other peer gets the next transport, and the endpoint states why.
+///
+/// An endpoint's detail `"copy"` is `"cross-process"` if large payloads take one copy both ways.
+/// Otherwise it starts with `"ring"` and gives the reason. If the kernel stops allowing the copy
+/// later, the link logs a warning and goes on through the ring.
+#[derive(Debug)]
+pub struct Shm {
+    cross_process_copy: bool,
+}
+
+impl Shm {
+    /// Makes the transport, which holds nothing until it connects.
+    pub fn new(_config: &Config) -> Self {
+        Self { cross_process_copy: true }
+    }
+
+    /// Whether links may use `process_vm_readv`, in either direction. On by default. Turn it off
+    /// under a seccomp filter that kills the process instead of failing the call.
+    #[must_use]
+    pub fn cross_process_copy(mut self, allowed: bool) -> Self {
+        self.cross_process_copy = allowed;
+        self
+    }
+}
+
+impl Transport for Shm {
+    fn name(&self) -> &'static str {
+        "shm"
+    }
+
+    fn connect<'a>(&'a self, setup: &'a mut Setup) -> BoxFuture<'a, Result<Box<dyn Link>>> {
+        Box::pin(async move {
+            let link: link::RingLink = if setup.is_initiator() {
+                handshake::initiate(setup, self.cross_process_copy).await?
+            } else {
+                handshake::respond(setup, self.cross_process_copy).await?
+            };
+            Ok(Box::new(link) as Box<dyn Link>)
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! Two real links in one thread, stepped by hand, with the test free to scribble between them.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rustix::net::{AddressFamily, SocketType, socketpair};
+use tagwire_runtime::transport::{Inbox, Link, Outbox};
+use tagwire_runtime::{ErrorKind, Result};
+
+use crate::doorbell::Doorbell;
+use crate::link::{CONTROL, RingLink, SHARED_LEN, Terms};
+use crate::memory::{self, Memory};
+use crate::process::Process;
+use crate::sizes::{LEND_FROM, MOST_LENT, PIECE, RING};
+use crate::socket::FLAGS;
+
+struct Pair {
+    sender: RingLink,
+    receiver: RingLink,
+    memory: Memory,
+    outbox: Outbox,
+    received: Vec<u8>,
+    _reactor: tokio::runtime::Runtime,
+}
+
+impl Pair {
+    fn new(lends: bool) -> Self {
+        let reactor = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+        let _entered = reactor.enter();
+        let file = memory::create(SHARED_LEN).unwrap();
+        let memory = Memory::map(file.as_fd(), SHARED_LEN).unwrap();
+        let (here, there) =
+            socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).unwrap();
+        let proof = Box::new([7; 16]);
+        let lender = Process::open(std::process::id() as i32, proof.as_ptr() as u64, *proof);
+        let link = |initiator, socket, lender, proof| {
+            let terms = Terms { lender, lends, proof, details: Vec::new() };
+            RingLink::new(&memory, initiator, Doorbell::new(socket).unwrap(), terms)
+        };
+        let sender = link(true, here, None, proof);
+        let receiver = link(false, there, lends.then(|| lender.unwrap()), Box::default());
+        let (outbox, received) = Default::default();
+        Self { sender, receiver, memory, outbox, received, _reactor: reactor }
+    }
+
+    fn write(&mut self) -> Poll<Result<()>> {
+        self.sender.poll_write(&mut Context::from_waker(Waker::noop()), &mut self.outbox)
+    }
+
+    fn read(&mut self, most: usize) -> Poll<Result<()>> {
+        let mut buffer = vec![0; most];
+        let mut inbox = Inbox::new(&mut buffer);
+        let poll = self.receiver.poll_read(&mut Context::from_waker(Waker::noop()), &mut inbox);
+        let filled = inbox.filled();
+        self.received.extend(&buffer[..filled]);
+        poll
+    }
+
+    /// Steps both sides until neither gets further.
+    fn run(&mut self, most: usize) -> Result<()> {
+        loop {
+            let _ = self.write()?;
+            if self.read(most)?.is_pending() {
+                let _ = self.write()?;
+                if self.read(most)?.is_pending() {
+                    return Ok(());
+                }
+            }
+        }
+    }
+}
+
+fn pattern(len: usize, seed: usize) -> Vec<u8> {
+    (seed..seed + len).map(|index| (index ^ (index >> 8)) as u8).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 64, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn any_cutting_of_the_stream_gives_the_same_bytes(
+        lends: bool,
+        steps in prop::collection::vec(
+            (prop_oneof![1..200_usize, 1..3 * LEND_FROM], 1..RING), 1..40,
+        ),
+    ) {
+        let (mut pair, mut sent) = (Pair::new(lends), Vec::new());
+        for (len, most) in steps {
+            let payload = pattern(len, sent.len());
+            sent.extend(&payload);
+            pair.outbox.push(Bytes::from(payload).into());
+            let _ = pair.write()?;
+            let _ = pair.read(most)?;
+        }
+        pair.run(RING)?;
+        prop_assert!(pair.received == sent);
+    }
+
+    #[test]
+    fn a_scribbled_header_is_an_error(word in 1_u64 << 32..(1 << 63), lends: bool) {
+        let mut pair = Pair::new(lends);
+        pair.memory.at(CONTROL).store(word, Relaxed);
+        prop_assert_eq!(pair.run(RING).unwrap_err().kind(), ErrorKind::Protocol);
+    }
+}
+
+#[test]
+fn a_record_that_passes_the_end_is_empty_or_is_an_unagreed_loan_is_an_error() {
+    for word in [1 << 24 | RING as u64, 1 << 24, 2 << 24, 3 << 24 | 8] {
+        let mut pair = Pair::new(false);
+        pair.memory.at(CONTROL).store(word, Relaxed);
+        pair.memory.at(CONTROL + 16).store(100, Relaxed);
+        assert_eq!(pair.run(RING).unwrap_err().kind(), ErrorKind::Protocol, "{word:x}");
+        assert_eq!(pair.received, []);
+    }
+}
+
+#[test]
+fn an_impossible_read_position_is_an_error() {
+    for position in [1, 2 * RING as u64, u64::MAX] {
+        let mut pair = Pair::new(false);
+        pair.memory.at(0).store(position, Relaxed);
+        pair.outbox.extend(&pattern(2 * RING, 0));
+        let Poll::Ready(Err(error)) = pair.write() else { panic!("{position} was believed") };
+        assert_eq!(error.kind(), ErrorKind::Protocol);
+    }
+}
+
+#[test]
+fn old_payload_is_never_taken_for_a_record() {
+    let mut pair = Pair::new(false);
+    // Each line of the first lap's payload looks like the record that the second lap will put there.
+    let forged = |offset: usize| (((RING + offset) / 64) as u64) << 32 | 1 << 24 | 8;
+    let payload: Vec<u8> = (8..1024).step_by(8).flat_map(|at| forged(at).to_ne_bytes()).collect();
+    pair.outbox.extend(&payload);
+    pair.run(RING).unwrap();
+    for _ in 0..2 * RING / 64 {
+        pair.received.clear();
+        pair.outbox.extend(b"x");
+        pair.run(64).unwrap();
+        assert_eq!(pair.received, b"x");
+    }
+}
+
+#[test]
+fn only_a_sleeper_is_signalled() {
+    let mut pair = Pair::new(true);
+    let exchange = |pair: &mut Pair| {
+        for len in [8, RING, 8, PIECE] {
+            pair.outbox.push(Bytes::from(pattern(len, 0)).into());
+            pair.run(RING).unwrap();
+        }
+        pair.sender.counters().operations + pair.receiver.counters().operations
+    };
+    let asleep = exchange(&mut pair);
+    assert!(asleep > 0);
+    pair.sender.set_spinning(true);
+    pair.receiver.set_spinning(true);
+    assert_eq!(exchange(&mut pair), asleep);
+}
+
+#[test]
+fn a_reader_that_takes_nothing_is_lent_a_bounded_amount() {
+    let mut pair = Pair::new(true);
+    let piece = Bytes::from(pattern(PIECE, 0));
+    for _ in 0..2 * MOST_LENT / PIECE {
+        pair.outbox.push(piece.clone().into());
+    }
+    assert!(pair.write().is_pending());
+    assert_eq!(pair.outbox.len(), MOST_LENT);
+    pair.run(PIECE).unwrap();
+    assert!(piece.is_unique(), "the loans were not let go");
+}

@@ -1,0 +1,189 @@
+//! A sealed memfd and its mapping, reached only by atomics and opaque copies.
+
+use std::ops::Deref;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+pub(crate) use std::sync::atomic::fence;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+use tagwire_runtime::{Error, ErrorKind, Result};
+
+const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
+
+fn scarce(len: usize, cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Exhausted, format!("cannot get {len} bytes of shared memory: {cause}"))
+}
+
+/// Makes a file of `len` zeroes whose size cannot change.
+pub(crate) fn create(len: usize) -> Result<OwnedFd> {
+    // Passing this limit would raise SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(scarce(len, "raise the file size limit (ulimit -f)"));
+    }
+    let failed = |cause: Errno| Error::io("cannot create shared memory", cause);
+    let flags: MemfdFlags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file: OwnedFd = fs::memfd_create("tagwire", flags).map_err(failed)?;
+    fs::ftruncate(&file, len as u64).map_err(failed)?;
+    fs::fcntl_add_seals(&file, FIXED_SIZE).map_err(failed)?;
+    Ok(file)
+}
+
+/// Gives every page of the file its memory for good, so that touching one cannot raise SIGBUS.
+/// Nobody can map the file for writing afterwards.
+pub(crate) fn commit(file: BorrowedFd<'_>, len: usize) -> Result<()> {
+    // This seal forbids punching holes. Linux has it from 5.1 on.
+    match fs::fcntl_add_seals(file, SealFlags::FUTURE_WRITE) {
+        Ok(()) | Err(Errno::INVAL) => {}
+        Err(cause) => return Err(Error::io("cannot seal shared memory", cause)),
+    }
+    retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), 0, len as u64))
+        .map_err(|cause| scarce(len, cause))
+}
+
+struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping belongs to no thread, and its bytes are reached by atomics and opaque copies.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: mapped in `Memory::map` with this length, and the last handle is gone.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// Memory that the peer can write at any time. Every access is checked against its bounds.
+#[derive(Clone)]
+pub(crate) struct Memory(Arc<Mapping>);
+
+impl Memory {
+    /// Maps `file`, which may come from the peer. [`commit`] it before the first access.
+    pub(crate) fn map(file: BorrowedFd<'_>, len: usize) -> Result<Self> {
+        // A memfd of huge pages takes seals too, but raises SIGBUS when its pool is empty.
+        let sound: bool = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED_SIZE))
+            && fs::fstatfs(file)
+                .is_ok_and(|system| system.f_type as u64 == libc::TMPFS_MAGIC as u64)
+            && fs::fstat(file).is_ok_and(|status| status.st_size as u64 == len as u64);
+        if !sound {
+            let text: String = format!("the peer's memory is not a sealed memfd of {len} bytes");
+            return Err(Error::new(ErrorKind::Protocol, text));
+        }
+        let rights: ProtFlags = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an address that is not in use.
+        let start =
+            unsafe { mm::mmap(std::ptr::null_mut(), len, rights, MapFlags::SHARED, file, 0) };
+        let start: *mut u8 = start.map_err(|cause| scarce(len, cause))?.cast();
+        let start: NonNull<u8> = NonNull::new(start).expect("the kernel never picks address zero");
+        Ok(Self(Arc::new(Mapping { start, len })))
+    }
+
+    #[inline]
+    fn range(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.0.len && len <= self.0.len - offset, "outside shared memory");
+        self.0.start.as_ptr().wrapping_add(offset)
+    }
+
+    /// The word at `offset`.
+    #[inline]
+    pub(crate) fn at(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: the word is aligned, and inside a mapping that `self` keeps.
+        unsafe { AtomicU64::from_ptr(self.range(offset, 8).cast()) }
+    }
+
+    /// The word at `offset`, to keep.
+    pub(crate) fn word(&self, offset: usize) -> Word {
+        Word { word: NonNull::from(self.at(offset)), _memory: self.clone() }
+    }
+
+    /// # Safety
+    /// `to` must be writable for `len` bytes.
+    #[inline]
+    pub(crate) unsafe fn read(&self, offset: usize, to: *mut u8, len: usize) {
+        // SAFETY: `range` checks this side, and the caller vouches for the other.
+        unsafe { copy(self.range(offset, len), to, len) };
+    }
+
+    /// # Safety
+    /// `from` must be readable for `len` bytes.
+    #[inline]
+    pub(crate) unsafe fn write(&self, offset: usize, from: *const u8, len: usize) {
+        // SAFETY: `range` checks this side, and the caller vouches for the other.
+        unsafe { copy(from, self.range(offset, len), len) };
+    }
+}
+
+/// Copies through a function that the compiler cannot identify, so that it assumes nothing about
+/// bytes which the peer may be changing.
+///
+/// # Safety
+/// `from` must be readable and `to` writable for `len` bytes.
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    use libc::c_void;
+    static OPAQUE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memmove;
+    // SAFETY: a static is valid to read, and the caller vouches for both ranges.
+    unsafe { (&raw const OPAQUE).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+/// One word of shared memory.
+pub(crate) struct Word {
+    word: NonNull<AtomicU64>,
+    _memory: Memory,
+}
+
+// SAFETY: it is a reference to an atomic, together with what keeps that alive.
+unsafe impl Send for Word {}
+
+impl Deref for Word {
+    type Target = AtomicU64;
+
+    #[inline]
+    fn deref(&self) -> &AtomicU64 {
+        // SAFETY: the word lies in the mapping that `_memory` keeps.
+        unsafe { self.word.as_ref() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    const LEN: usize = 16 << 10;
+
+    #[test]
+    fn only_a_sealed_memfd_of_the_agreed_size_is_mapped() {
+        let unsealed = fs::memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
+        fs::ftruncate(&unsealed, LEN as u64).unwrap();
+        let device = std::fs::File::open("/dev/zero").unwrap().into();
+        for file in [unsealed, create(LEN / 2).unwrap(), device] {
+            let error = Memory::map(file.as_fd(), LEN).err().unwrap();
+            assert_eq!(error.kind(), ErrorKind::Protocol, "{error}");
+        }
+    }
+
+    #[test]
+    fn committed_pages_exist_and_cannot_be_taken_away() {
+        let file = create(LEN).unwrap();
+        let memory = Memory::map(file.as_fd(), LEN).unwrap();
+        commit(file.as_fd(), LEN).unwrap();
+        assert!(fs::fstat(&file).unwrap().st_blocks as usize * 512 >= LEN);
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        assert_eq!(fs::fallocate(&file, punch, 0, LEN as u64), Err(Errno::PERM));
+        assert_eq!(fs::ftruncate(&file, 0), Err(Errno::PERM));
+        assert_eq!(memory.at(LEN - 8).swap(1, std::sync::atomic::Ordering::Relaxed), 0);
+    }
+}

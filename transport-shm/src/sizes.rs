@@ -1,0 +1,16 @@
+//! The sizes of the rings, and the thresholds that choose a payload's path.
+
+/// The ring of one direction. With the spare rings, a link shares 274 KiB.
+pub(crate) const RING: usize = 128 << 10;
+/// The ring for loans that the reader could not copy. It is used once in a link's life, at most.
+pub(crate) const SPARE_RING: usize = 8 << 10;
+/// From this length on, a record is worth a wakeup and a read of its own.
+pub(crate) const LARGE_RECORD: usize = 4 << 10;
+/// A shorter payload crosses the ring faster than the kernel copies it.
+pub(crate) const LEND_FROM: usize = 64 << 10;
+/// The most bytes on loan, which is what a small message may have to wait behind.
+pub(crate) const MOST_LENT: usize = 4 << 20;
+/// The most that one cross-process copy moves, and the size into which payloads are cut.
+pub(crate) const PIECE: usize = 1 << 20;
+/// The longest message that is sent unasked.
+pub(crate) const EAGER_LIMIT: usize = 64 << 10;

@@ -1,0 +1,164 @@
+//! The sending half of a link: bytes into the ring, and large payloads on loan.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use bytes::Bytes;
+use tagwire_runtime::Result;
+use tagwire_runtime::transport::{Outbox, Span};
+
+use crate::doorbell::Doorbell;
+use crate::flag::{Sleeper, Watcher};
+use crate::link::Lane;
+use crate::memory::Word;
+use crate::ring::{Producer, nonsense};
+use crate::sizes::{LARGE_RECORD, LEND_FROM, MOST_LENT};
+
+pub(crate) struct Writer {
+    ring: Producer,
+    spare: Producer,
+    pub(crate) flag: Sleeper,
+    reader: Watcher,
+    closed: Word,
+    refused: Word,
+    lends: bool,
+    /// Payloads that the reader may be copying, each with the position of its record.
+    loans: VecDeque<(u64, Span)>,
+    lent: usize,
+    /// Loans that the reader could not copy, on their way through the spare ring.
+    owed: VecDeque<Span>,
+}
+
+impl Writer {
+    pub(crate) fn new(lane: Lane, lends: bool) -> Self {
+        Self {
+            ring: Producer::new(lane.ring),
+            spare: Producer::new(lane.spare),
+            flag: Sleeper::new(lane.writer_sleeps),
+            reader: Watcher::new(lane.reader_sleeps),
+            closed: lane.closed,
+            refused: lane.refused,
+            lends,
+            loans: VecDeque::new(),
+            lent: 0,
+            owed: VecDeque::new(),
+        }
+    }
+
+    /// Whether everything that was taken from the outbox has left this process.
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        self.loans.is_empty() && self.owed.is_empty()
+    }
+
+    /// Sends as much as the reader has made room for.
+    #[inline]
+    pub(crate) fn write(&mut self, outbox: &mut Outbox, doorbell: &mut Doorbell) -> Result<()> {
+        let mut unannounced: bool = !self.is_settled() && self.settle()?;
+        while !outbox.is_empty() {
+            let chunk: *const [u8] = outbox.chunk();
+            let lendable: bool = self.lends && chunk.len() >= LEND_FROM;
+            if lendable && self.lent >= MOST_LENT {
+                break;
+            }
+            let len: usize = self.ring.room(chunk.len())?;
+            if len == 0 {
+                break;
+            }
+            if lendable && let Some(span) = outbox.take_span(LEND_FROM) {
+                self.lent += span.len();
+                self.loans.push_back((self.ring.lend(span.as_ptr() as u64, span.len()), span));
+            } else {
+                // SAFETY: the outbox keeps the chunk alive, and `len` is at most its length.
+                unsafe { self.ring.push(chunk.cast(), len) };
+                outbox.advance(len);
+            }
+            unannounced = len < LARGE_RECORD;
+            if !unannounced {
+                self.announce(doorbell);
+            }
+        }
+        if unannounced {
+            self.announce(doorbell);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn announce(&self, doorbell: &mut Doorbell) {
+        if self.reader.take() {
+            doorbell.ring();
+        }
+    }
+
+    /// Lets go of the loans that the reader has passed, and sends the bytes of those that it has
+    /// refused. Returns whether it wrote anything.
+    fn settle(&mut self) -> Result<bool> {
+        if !self.loans.is_empty() {
+            // In this order, the position is that of the loan which a refusal speaks of.
+            let refused: u64 = self.refused.load(Acquire);
+            self.ring.refresh()?;
+            while let Some((position, span)) = self.loans.front()
+                && self.ring.has_passed(*position)
+            {
+                self.lent -= span.len();
+                self.loans.pop_front();
+            }
+            if let Some(taken) = refused.checked_sub(1) {
+                self.stop_lending(taken)?;
+            }
+        }
+        let mut wrote: bool = false;
+        while let Some(span) = self.owed.front_mut()
+            && let len @ 1.. = self.spare.room(span.len())?
+        {
+            // SAFETY: the span keeps its memory alive, and `len` is at most its length.
+            unsafe { self.spare.push(span.as_ptr(), len) };
+            span.advance(len);
+            if span.is_empty() {
+                self.owed.pop_front();
+            }
+            wrote = true;
+        }
+        Ok(wrote)
+    }
+
+    /// The reader has `taken` bytes of the first loan, and can copy no more.
+    #[cold]
+    fn stop_lending(&mut self, taken: u64) -> Result<()> {
+        match self.loans.front_mut() {
+            Some((_, span)) if taken < span.len() as u64 => span.advance(taken as usize),
+            _ => return Err(nonsense("a refusal of bytes that were never lent")),
+        }
+        self.owed.extend(self.loans.drain(..).map(|(_, span)| span));
+        (self.lends, self.lent) = (false, 0);
+        Ok(())
+    }
+
+    /// Swaps whatever is held of `region` for copies.
+    pub(crate) fn detach(&mut self, region: &Span) {
+        let copy = |span: &Span| {
+            let mut bytes: Vec<u8> = vec![0; span.len()];
+            span.read(0, &mut bytes);
+            Span::from(Bytes::from(bytes))
+        };
+        for (position, span) in self.loans.iter_mut().filter(|(_, span)| span.shares_owner(region))
+        {
+            let copied: Span = copy(span);
+            self.ring.redirect(*position, copied.as_ptr() as u64);
+            *span = copied;
+        }
+        for span in self.owed.iter_mut().filter(|span| span.shares_owner(region)) {
+            *span = copy(span);
+        }
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        for (position, _) in &self.loans {
+            self.ring.redirect(*position, 0);
+        }
+        self.closed.store(1, Release);
+    }
+}
