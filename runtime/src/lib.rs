@@ -4,17 +4,30 @@
 //! transport of your own.
 
 #![deny(unsafe_code)]
-#![allow(dead_code)]
 
 mod access;
+mod api;
 mod config;
 mod connect;
+mod counters;
+mod driver;
 mod error;
+mod key;
 #[allow(unsafe_code)]
 mod memory;
+mod protocol;
+mod tag;
 pub mod transport;
 
 pub use access::Access;
+pub use api::{
+    ByteStream, Datagrams, Endpoint, Envelope, Fallback, Listener, LockGuard, Message, Messages,
+    Region, Request, TagSink, TransportInfo, Word, Worker,
+};
+pub use bytes::Bytes;
 pub use config::{Config, ConfigBuilder, parse_duration, parse_size};
+pub use counters::Counters;
 pub use error::{BufferError, Error, ErrorKind, Result};
+pub use key::Key;
 pub use memory::Buffer;
+pub use tag::{Filter, Tag};

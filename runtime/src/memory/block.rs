@@ -2,7 +2,8 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -55,19 +56,36 @@ enum Origin {
 }
 
 /// Initialised, writable memory at a fixed address.
-pub(crate) struct Block {
+pub(crate) struct Backing {
     extent: Extent,
     origin: Origin,
-    pins: OnceLock<Result<Vec<Pinned>>>,
+    pins: Mutex<Option<Vec<Pinned>>>,
+    pin_was_asked: AtomicBool,
+}
+
+// SAFETY: a backing owns its bytes and a `Send` keeper, which it touches only when dropped.
+unsafe impl Send for Backing {}
+// SAFETY: a shared backing gives out an address and nothing else.
+unsafe impl Sync for Backing {}
+
+/// The right to use a backing's bytes. Whoever only pins them holds the backing instead, so the
+/// count of a block's owners is the count of those who may read or write.
+pub(crate) struct Block {
+    pub(crate) backing: Arc<Backing>,
     pub(super) pool: Weak<Pool>,
 }
 
-// SAFETY: a block owns its bytes and a `Send` keeper, which it touches only when dropped.
-unsafe impl Send for Block {}
-// SAFETY: a shared block gives out an address and nothing else.
-unsafe impl Sync for Block {}
-
 impl Block {
+    fn new(extent: Extent, origin: Origin, pool: Weak<Pool>) -> Self {
+        let backing: Backing = Backing {
+            extent,
+            origin,
+            pins: Mutex::default(),
+            pin_was_asked: AtomicBool::new(false),
+        };
+        Self { backing: Arc::new(backing), pool }
+    }
+
     /// Allocates `len` zeroed bytes, where `len` is above zero.
     pub(super) fn zeroed(len: usize, pool: Weak<Pool>) -> Result<Self> {
         let exhausted = || Error::new(ErrorKind::Exhausted, format!("cannot allocate {len} bytes"));
@@ -89,7 +107,7 @@ impl Block {
             (start.cast(), Origin::Mapped)
         };
         let start: NonNull<u8> = NonNull::new(start).ok_or_else(exhausted)?;
-        Ok(Self { extent: Extent { start, len }, origin, pins: OnceLock::new(), pool })
+        Ok(Self::new(Extent { start, len }, origin, pool))
     }
 
     pub(super) fn adopt<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
@@ -98,36 +116,45 @@ impl Block {
         // SAFETY: this is the only borrow of the owner until the keeper drops it.
         let bytes: &mut [u8] = unsafe { owner.as_mut() }.as_mut();
         let extent: Extent = Extent { len: bytes.len(), start: NonNull::from(bytes).cast() };
-        Self { extent, origin: Origin::Adopted(keeper), pins: OnceLock::new(), pool: Weak::new() }
+        Self::new(extent, Origin::Adopted(keeper), Weak::new())
     }
 
+    #[inline]
     pub(super) fn start(&self) -> NonNull<u8> {
-        self.extent.start
+        self.backing.extent.start
     }
 
+    #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.extent.len
-    }
-
-    pub(crate) fn pin_was_tried(&self) -> bool {
-        self.pins.get().is_some()
-    }
-
-    /// Pins the block with every transport. Only the first call tries; it may block for long.
-    pub(crate) fn pin(&self, transports: &[Arc<dyn Transport>]) -> Result<()> {
-        if self.len() == 0 {
-            return Ok(());
-        }
-        let pin_all =
-            || transports.iter().filter_map(|each| each.pin(&self.extent).transpose()).collect();
-        self.pins.get_or_init(pin_all).as_ref().map(|_| ()).map_err(Error::clone)
+        self.backing.extent.len
     }
 }
 
-impl Drop for Block {
+impl Backing {
+    /// True once, for the runtime's own memory. The caller's is pinned only on request, since it may
+    /// never be used again.
+    pub(crate) fn is_due_for_pinning(&self) -> bool {
+        !matches!(self.origin, Origin::Adopted(_))
+            && !self.pin_was_asked.load(Ordering::Relaxed)
+            && !self.pin_was_asked.swap(true, Ordering::Relaxed)
+    }
+
+    /// Pins the memory with every transport, unless that is done. It may block for long.
+    pub(crate) fn pin(&self, transports: &[Arc<dyn Transport>]) -> Result<()> {
+        self.pin_was_asked.store(true, Ordering::Relaxed);
+        let mut pins = self.pins.lock().unwrap_or_else(PoisonError::into_inner);
+        if pins.is_none() && self.extent.len > 0 {
+            let each = transports.iter().filter_map(|each| each.pin(&self.extent).transpose());
+            *pins = Some(each.collect::<Result<_>>()?);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Backing {
     fn drop(&mut self) {
         // Devices let go of the memory before it is freed.
-        self.pins.take();
+        self.pins = Mutex::default();
         let start: *mut u8 = self.extent.start.as_ptr();
         match self.origin {
             // SAFETY: allocated in `zeroed` with this layout.

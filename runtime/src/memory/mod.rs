@@ -12,8 +12,8 @@ mod outbox;
 mod pool;
 mod span;
 
-pub(crate) use block::Block;
 pub use block::Extent;
+pub(crate) use block::{Backing, Block};
 pub use buffer::Buffer;
 pub(crate) use buffer::Landing;
 pub use gather::Gather;

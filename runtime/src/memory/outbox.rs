@@ -9,8 +9,6 @@ use bytes::Bytes;
 
 use super::{Span, copy};
 
-/// A shorter payload is cheaper to copy than to carry as a part of its own.
-const COPY_BELOW: usize = 1024;
 const MOST_PARTS: usize = 256;
 /// An emptied outbox keeps no more than this of what a burst made it allocate.
 const KEPT_CAPACITY: usize = 128 << 10;
@@ -30,6 +28,9 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    /// A shorter payload is cheaper to copy than to carry as a part of its own.
+    pub(crate) const COPY_BELOW: usize = 1024;
+
     /// The number of bytes that wait.
     #[inline]
     pub fn len(&self) -> usize {
@@ -51,7 +52,7 @@ impl Outbox {
     /// Appends `span`, by reference unless it is short.
     #[inline]
     pub fn push(&mut self, span: Span) {
-        if span.len() < COPY_BELOW {
+        if span.len() < Self::COPY_BELOW {
             return span.append_to(&mut self.packed);
         }
         let gap: usize = self.packed_len() - self.gaps;

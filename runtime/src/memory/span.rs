@@ -41,15 +41,10 @@ impl Span {
     }
 
     /// # Safety
-    /// The range must stay readable, and writable if so declared, until `keeper` is dropped, and
-    /// no Rust reference may point into it meanwhile, except a shared one to read-only memory.
-    pub(crate) unsafe fn foreign(
-        start: NonNull<u8>,
-        len: usize,
-        writable: bool,
-        keeper: impl Send + Sync + 'static,
-    ) -> Self {
-        Self { start, len, writable, owner: Owner::Other(Arc::new(keeper)) }
+    /// The range must stay readable, and writable if so declared, until the last span of it is
+    /// dropped. No Rust reference may point into it meanwhile, unless it is read-only.
+    pub(crate) unsafe fn foreign(start: NonNull<u8>, len: usize, writable: bool) -> Self {
+        Self { start, len, writable, owner: Owner::Bytes(Bytes::new()) }
     }
 
     /// The same memory, with `witness` dropped after the last clone has let go of it.
@@ -97,6 +92,11 @@ impl Span {
     /// The `len` bytes from `offset`, or `None` if they pass the end.
     pub fn slice(&self, offset: usize, len: usize) -> Option<Self> {
         Some(Self { start: self.at(offset, len)?, len, ..self.clone() })
+    }
+
+    #[inline]
+    pub(crate) fn truncated(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
     }
 
     /// Drops the first `count` bytes from the span.

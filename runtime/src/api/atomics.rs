@@ -1,0 +1,93 @@
+//! Atomic operations on a peer's region.
+//!
+//! The owner's worker executes them with the CPU's atomics. A NIC's are not atomic against the CPU
+//! or another NIC, and would be wrong as soon as peers came over two transports.
+
+use crate::protocol::frame::{Atomic, AtomicOp, Place};
+use crate::protocol::{Request, Transfer};
+use crate::{Access, Endpoint, Error, ErrorKind, Key, Result};
+
+/// The types that atomics work on: `u32` and `u64`, in the owner's byte order.
+pub trait Word: sealed::Word {}
+
+impl Word for u32 {}
+impl Word for u64 {}
+
+mod sealed {
+    pub trait Word: Copy + Send + Into<u64> + 'static {
+        fn truncate(value: u64) -> Self;
+    }
+
+    impl Word for u32 {
+        fn truncate(value: u64) -> Self {
+            value as Self
+        }
+    }
+
+    impl Word for u64 {
+        fn truncate(value: u64) -> Self {
+            value
+        }
+    }
+}
+
+macro_rules! atomic_methods {
+    ($($(#[$doc:meta])* $name:ident($($expected:ident)?) => $op:ident;)*) => {
+        impl Endpoint {$(
+            $(#[$doc])*
+            ///
+            /// It is atomic among all peers, on any transport, and the owner's
+            /// [`Region::atomic_u64`](crate::Region::atomic_u64). The key must grant reading and
+            /// writing, and `offset` must be a multiple of the word's size.
+            ///
+            /// # Cancel safety
+            /// Once polled, the operation takes place even if the future is dropped.
+            pub async fn $name<W: Word>(&self, key: &Key, offset: usize, $($expected: W,)? value: W) -> Result<W> {
+                self.atomic(key, offset, AtomicOp::$op, value, None$(.or(Some($expected)))?).await
+            }
+        )*}
+    };
+}
+
+atomic_methods! {
+    /// Adds `value` to the word at `offset`, wrapping around, and returns the old word.
+    fetch_add() => Add;
+    /// Ands `value` into the word at `offset`, and returns the old word.
+    fetch_and() => And;
+    /// Ors `value` into the word at `offset`, and returns the old word.
+    fetch_or() => Or;
+    /// Xors `value` into the word at `offset`, and returns the old word.
+    fetch_xor() => Xor;
+    /// Stores `value` at `offset`, and returns the old word.
+    swap() => Swap;
+    /// Stores `value` at `offset` if the word there is `expected`, and returns the old word.
+    compare_swap(expected) => CompareSwap;
+}
+
+impl Endpoint {
+    async fn atomic<W: Word>(
+        &self,
+        key: &Key,
+        offset: usize,
+        op: AtomicOp,
+        value: W,
+        expected: Option<W>,
+    ) -> Result<W> {
+        let size: usize = size_of::<W>();
+        if !offset.is_multiple_of(size) {
+            let text: String =
+                format!("offset {offset} is misaligned for an atomic of {size} bytes");
+            return Err(self.blame(Error::new(ErrorKind::InvalidInput, text)));
+        }
+        let place: Place = self.place(key, offset, size, Access::READ | Access::WRITE)?;
+        let atomic: Atomic = Atomic {
+            op,
+            wide: size == 8,
+            value: value.into(),
+            expected: expected.map_or(0, W::into),
+        };
+        self.access(key, [Request { place, transfer: Transfer::Atomic(atomic) }])?
+            .await
+            .map(W::truncate)
+    }
+}

@@ -1,0 +1,158 @@
+//! Memory that is open to peers.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use tokio::sync::oneshot;
+
+use super::exposing::off_executor;
+use super::put_get::length;
+use crate::driver::Shared;
+use crate::transport::{Exposure, Span};
+use crate::{Buffer, Error, ErrorKind, Fallback, Key, Result};
+
+/// Memory that peers reach with its [`key`](Self::key). `M` is what [`revoke`](Self::revoke) gives
+/// back.
+///
+/// Peers may write it at any time, so it is read and written by copy or atomically. Dropping it
+/// revokes it too, but unpins on the calling thread.
+pub struct Region<M = Buffer> {
+    pub(super) listing: Listing,
+    pub(super) exposures: Vec<Box<dyn Exposure>>,
+    pub(super) fallbacks: Vec<Fallback>,
+    pub(super) span: Span,
+    /// Resolves when the last span of the region is gone.
+    pub(super) released: oneshot::Receiver<()>,
+    pub(super) reclaim: Box<dyn FnOnce() -> M + Send + Sync>,
+}
+
+/// The region's entry in its worker's table.
+pub(super) struct Listing {
+    pub(super) shared: Arc<Shared>,
+    pub(super) key: Key,
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let region: u64 = self.key.0.region;
+        self.shared.on_drop(move |core| core.revoke(region));
+    }
+}
+
+impl<M> Region<M> {
+    /// The key to send to peers.
+    pub fn key(&self) -> &Key {
+        &self.listing.key
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.span.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.span.is_empty()
+    }
+
+    /// The transports that could not open the region to their devices, as when pinned memory runs
+    /// out. Their peers' puts and gets still work, but this process has to serve them.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
+    }
+
+    /// Fills `to` with the bytes at `offset`. Beside a put, each byte is the old or the new one.
+    pub fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        self.check_bounds(offset, to.len()).map(|()| self.span.read(offset, to))
+    }
+
+    /// Copies `from` to `offset`.
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        self.check_writable()?;
+        self.check_bounds(offset, from.len()).map(|()| self.span.write(offset, from))
+    }
+
+    /// The word at `offset`, which is atomic against peers' atomics.
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        self.word(offset, self.span.atomic_u32(offset))
+    }
+
+    /// The word at `offset`, which is atomic against peers' atomics.
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        self.word(offset, self.span.atomic_u64(offset))
+    }
+
+    /// The first byte, valid while the region lives. Make a reference from it only while nothing
+    /// writes that range, and write through it only if the region is not read-only.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.span.as_ptr()
+    }
+
+    /// Closes the region to peers, and gives its memory back once nothing can touch it.
+    ///
+    /// It waits for this worker's puts from the region and gets into it, even dropped ones.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the region is still revoked, and its memory is freed.
+    pub async fn revoke(self) -> M {
+        let Self { listing, exposures, span, released, reclaim, .. } = self;
+        drop(listing);
+        let pinned: usize = if exposures.is_empty() { 0 } else { span.len() };
+        drop(span);
+        off_executor(pinned, move || drop(exposures)).await;
+        let _ = released.await;
+        reclaim()
+    }
+
+    pub(super) fn shared(&self) -> &Arc<Shared> {
+        &self.listing.shared
+    }
+
+    pub(super) fn slice(&self, range: Range<usize>) -> Result<Span> {
+        let len: usize = length(&range)?;
+        self.span.slice(range.start, len).ok_or_else(|| self.out_of_bounds(range.start, len))
+    }
+
+    pub(super) fn check_writable(&self) -> Result<()> {
+        match self.span.is_writable() {
+            true => Ok(()),
+            false => Err(Error::new(ErrorKind::InvalidInput, "the local region is read-only")),
+        }
+    }
+
+    fn check_bounds(&self, offset: usize, len: usize) -> Result<()> {
+        let fits: bool = offset.checked_add(len).is_some_and(|end| end <= self.len());
+        if fits { Ok(()) } else { Err(self.out_of_bounds(offset, len)) }
+    }
+
+    fn out_of_bounds(&self, offset: usize, len: usize) -> Error {
+        let text: String = format!(
+            "{len} bytes at offset {offset} pass the end of the local region of {} bytes",
+            self.len()
+        );
+        Error::new(ErrorKind::InvalidInput, text)
+    }
+
+    fn word<'a, W>(&self, offset: usize, word: Option<&'a W>) -> Result<&'a W> {
+        let size: usize = size_of::<W>();
+        self.check_writable()?;
+        self.check_bounds(offset, size)?;
+        word.ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("offset {offset} is misaligned for an atomic of {size} bytes"),
+            )
+        })
+    }
+}
+
+impl<M> fmt::Debug for Region<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region")
+            .field("len", &self.len())
+            .field("access", &self.key().access())
+            .finish_non_exhaustive()
+    }
+}

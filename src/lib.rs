@@ -1,0 +1,58 @@
+//! Tagged send/recv and one-sided put/get for tokio, over RDMA, shared memory and TCP.
+//!
+//! ```
+//! use tagwire::{Access, Key, Tag};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> tagwire::Result<()> {
+//! let worker = tagwire::worker()?;
+//! let listener = worker.listen("127.0.0.1:0").await?;
+//! let client = worker.connect(listener.local_addr()).await?;
+//! let server = listener.accept().await?;
+//!
+//! let region = worker.expose(worker.alloc(4096).await?, Access::READ | Access::WRITE).await?;
+//! server.send(Tag(1), region.key().to_bytes()).await?;
+//!
+//! let key = Key::from_bytes(&client.recv(Tag(1)).await?)?;
+//! client.put(&key, 0, "hello").await?;
+//! assert_eq!(&client.get(&key, 0, 5).await?[..], b"hello");
+//! client.close().await
+//! # }
+//! ```
+//!
+//! Start at [`worker`], then see [`Worker`], [`Endpoint`] and [`Region`]. Each transport is a cargo
+//! feature, on by default: `shm`, `verbs` and `tcp`.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+pub use tagwire_runtime::*;
+#[cfg(feature = "shm")]
+pub use tagwire_transport_shm as shm;
+#[cfg(feature = "tcp")]
+pub use tagwire_transport_tcp as tcp;
+#[cfg(feature = "verbs")]
+pub use tagwire_transport_verbs as verbs;
+
+/// Makes a worker with the built-in transports, set up by the `TAGWIRE_*` environment variables.
+pub fn worker() -> Result<Worker> {
+    worker_with(Config::from_env()?)
+}
+
+/// Makes a worker with the built-in transports and the given settings.
+pub fn worker_with(config: Config) -> Result<Worker> {
+    let transports: Vec<Arc<dyn transport::Transport>> = transports(&config);
+    Worker::new(config, transports)
+}
+
+/// The built-in transports, best first, to pass to [`Worker::new`] along with one of your own.
+#[allow(unused_variables, reason = "a build may have no transport")]
+pub fn transports(config: &Config) -> Vec<Arc<dyn transport::Transport>> {
+    vec![
+        #[cfg(feature = "shm")]
+        Arc::new(shm::Shm::new(config)),
+        #[cfg(feature = "tcp")]
+        Arc::new(tcp::Tcp::new(config)),
+    ]
+}
