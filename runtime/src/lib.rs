@@ -8,6 +8,8 @@
 mod access;
 mod api;
 mod config;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod connect;
 mod counters;
 mod driver;

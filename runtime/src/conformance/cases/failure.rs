@@ -1,0 +1,104 @@
+//! Peers that die, freeze or dawdle.
+
+use super::*;
+
+#[track_caller]
+fn assert_names(error: &Error, end: &Endpoint) {
+    assert!(error.to_string().contains(&end.peer_addr().to_string()), "no peer in: {error}");
+}
+
+pub(super) async fn a_dead_peer_ends_every_operation(rig: Rig) {
+    let hub = rig.hub(tight()).await;
+    let (pair, peer) = rig.join_mortal(&hub, tight()).await;
+    let b = &pair.b;
+    let (region, key) = expose(&pair.worker_a, 8, BOTH).await;
+    let _held = region.lock(0).await;
+    let mut stream = b.byte_stream(Tag(5));
+    let mut operations = Vec::new();
+    for operation in [
+        b.recv(TAG).map_ok(drop).boxed(),
+        b.recv_into(TAG, vec![0; 8]).map_ok(drop).map_err(Error::from).boxed(),
+        b.recv_request(TAG).map_ok(drop).boxed(),
+        b.call(OTHER, "call").map_ok(drop).boxed(),
+        b.lock(&key, 0).map_ok(drop).boxed(),
+        b.send_matched(OTHER, pattern(0, LARGE)).boxed(),
+        b.send(OTHER, pattern(0, LARGE)).boxed(),
+        b.flush().boxed(),
+        b.closed().map(Err).boxed(),
+    ] {
+        operations.push(begin(operation).await);
+    }
+    peer.kill().await;
+    let mut errors = Vec::new();
+    for operation in operations {
+        errors.push(fails(operation.await, ErrorKind::PeerLost));
+    }
+    errors.push(fails(b.send(TAG, "late").await, ErrorKind::PeerLost));
+    errors.push(fails(b.get(&key, 0, 8).await, ErrorKind::PeerLost));
+    errors.push(fails(b.put(&key, 0, "late").await, ErrorKind::PeerLost));
+    errors.push(fails(b.close().await, ErrorKind::PeerLost));
+    errors.push(fails(b.messages(TAG).next().await.unwrap(), ErrorKind::PeerLost));
+    errors.iter().for_each(|error| assert_names(error, b));
+    stream.read_u8().await.expect_err("a death is not the end of a stream");
+    assert!(stream.read(&mut [0]).await.is_err());
+}
+
+pub(super) async fn what_arrived_stays_readable_and_other_peers_go_on(rig: Rig) {
+    let hub = rig.hub(settings()).await;
+    let (doomed, peer) = rig.join_mortal(&hub, settings()).await;
+    let other = rig.join(&hub, settings()).await;
+    let mut on_worker = begin(hub.worker.recv(OTHER)).await;
+    doomed.a.send(TAG, pattern(1, LARGE)).await.unwrap();
+    doomed.a.send(TAG, pattern(2, SMALL)).await.unwrap();
+    doomed.a.flush().await.unwrap();
+    peer.kill().await;
+    assert_eq!(doomed.b.closed().await.kind(), ErrorKind::PeerLost);
+    check(&doomed.b.recv(TAG).await.unwrap(), 1, LARGE);
+    check(&hub.worker.recv(TAG).await.unwrap(), 2, SMALL);
+    fails(doomed.b.recv(TAG).await, ErrorKind::PeerLost);
+
+    assert_waits(&mut on_worker).await;
+    other.a.send(OTHER, pattern(3, LARGE)).await.unwrap();
+    check(&on_worker.await.unwrap(), 3, LARGE);
+    rig.join(&hub, settings()).await.sync().await;
+}
+
+/// The receive has matched the header of a message whose payload never comes.
+pub(super) async fn a_worker_receive_outlives_the_sender_that_it_matched(rig: Rig) {
+    let hub = rig.hub(tight()).await;
+    let (doomed, peer) = rig.join_mortal(&hub, settings()).await;
+    let other = rig.join(&hub, settings()).await;
+    for _ in 0..2 {
+        doomed.a.send(TAG, pattern(1, LARGE)).await.unwrap();
+    }
+    doomed.sync().await;
+    let ice = peer.freeze().await;
+    let on_worker = begin(hub.worker.recv_into(TAG, vec![0; LARGE])).await;
+    let on_endpoint = begin(doomed.b.recv(TAG)).await;
+    join!(peer.kill(), async { drop(ice) });
+    doomed.b.closed().await;
+    other.a.send(TAG, pattern(1, LARGE)).await.unwrap();
+    // A peer that is thawed to be killed may still get whole messages out.
+    match on_endpoint.await {
+        Ok(message) => check(&message, 1, LARGE),
+        Err(error) => assert_eq!(error.kind(), ErrorKind::PeerLost),
+    }
+    check(&on_worker.await.unwrap().1, 1, LARGE);
+}
+
+pub(super) async fn a_frozen_peer_times_out(rig: Rig) {
+    let hub = rig.hub(settings().liveness(Some(Duration::from_millis(400)))).await;
+    let (Pair { b, .. }, peer) = &rig.join_mortal(&hub, settings()).await;
+    let _ice = peer.freeze().await;
+    assert_names(&fails(b.recv(TAG).await, ErrorKind::TimedOut), b);
+    assert_eq!(b.closed().await.kind(), ErrorKind::TimedOut);
+}
+
+pub(super) async fn without_liveness_a_frozen_peer_may_thaw(rig: Rig) {
+    let (pair, peer) = &rig.join_mortal(&rig.hub(settings()).await, settings()).await;
+    let ice = peer.freeze().await;
+    pair.b.send(TAG, pattern(1, LARGE)).await.unwrap();
+    assert!(timeout(Duration::from_millis(100), pair.b.flush()).await.is_err());
+    drop(ice);
+    check(&pair.a.recv(TAG).await.unwrap(), 1, LARGE);
+}

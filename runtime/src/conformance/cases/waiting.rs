@@ -1,0 +1,61 @@
+//! Sleeping, waking and sharing the executor.
+
+use super::*;
+
+pub(super) async fn an_idle_endpoint_does_not_wake(rig: Rig) {
+    for settings in [settings(), settings().spin(Duration::from_micros(100))] {
+        let pair = &rig.pair_with(settings).await;
+        pair.a.send(TAG, pattern(1, LARGE)).await.unwrap();
+        pair.b.recv(TAG).await.unwrap();
+        pair.sync().await;
+        let wakeups = || pair.a.counters().wakeups + pair.b.counters().wakeups;
+        let before = wakeups();
+        assert!(timeout(Duration::from_millis(100), pair.b.recv(TAG)).await.is_err());
+        // The last acknowledgements may still have been under way.
+        assert!(wakeups() - before <= 10, "{} wakeups", wakeups() - before);
+        pair.sync().await;
+    }
+}
+
+pub(super) async fn ping_pong_across_threads_never_stalls(rig: Rig) {
+    let (Pair { a, b, .. }, _peer) = &rig.join_mortal(&rig.hub(settings()).await, settings()).await;
+    for round in 0..rig.scaled(2000) {
+        for (from, to) in [(a, b), (b, a)] {
+            from.send(TAG, pattern(round, 8)).await.unwrap();
+            check(&to.recv(TAG).await.unwrap(), round, 8);
+            // Pauses of a few microseconds land the next send while the peer is going to sleep.
+            let until = Instant::now() + Duration::from_nanos(round as u64 * 7919 % 40_000);
+            while Instant::now() < until {}
+        }
+    }
+}
+
+pub(super) async fn a_send_that_is_always_ready_still_yields(rig: Rig) {
+    let Pair { a, .. } = &rig.pair().await;
+    let mut sending = Box::pin(async {
+        for _ in 0..10_000 {
+            a.send(TAG, "8 bytes!").await.unwrap();
+        }
+    });
+    assert!(futures::poll!(&mut sending).is_pending());
+}
+
+pub(super) async fn a_small_message_does_not_wait_for_a_large_one(rig: Rig) {
+    let Pair { a, b, .. } = &rig.pair_with(settings().receive_budget(64 << 10)).await;
+    a.send(TAG, pattern(1, LARGE)).await.unwrap();
+    a.send(OTHER, "small").await.unwrap();
+    assert_eq!(&b.recv(OTHER).await.unwrap()[..], b"small");
+    check(&b.recv(TAG).await.unwrap(), 1, LARGE);
+}
+
+pub(super) async fn a_worker_is_dropped_at_once_after_heavy_traffic(rig: Rig) {
+    let (pair, peer) = rig.join_mortal(&rig.hub(settings()).await, settings()).await;
+    for _ in 0..rig.scaled(1000) {
+        pair.sync().await;
+    }
+    pair.a.send(TAG, pattern(1, LARGE)).await.unwrap();
+    let start = Instant::now();
+    drop(pair);
+    peer.kill().await;
+    assert!(start.elapsed() < Duration::from_secs(5), "{:?}", start.elapsed());
+}
