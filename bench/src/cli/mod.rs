@@ -1,0 +1,98 @@
+//! The command line: its subcommands, and where each goes.
+
+pub(crate) mod flags;
+mod foreign;
+
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{Parser, Subcommand};
+use tokio::runtime::{Builder, Runtime};
+
+use self::flags::{CompareArgs, ServeArgs, TestArgs};
+use crate::failure::{Failure, Result};
+use crate::session::plan::Test;
+use crate::settings::MoreTransports;
+use crate::{compare, perftest, server};
+
+/// Measures and checks links over RDMA, shared memory and TCP.
+///
+/// Start a test without HOST on one machine, then with HOST on the other.
+#[derive(Parser)]
+#[command(name = "tagwire", version, propagate_version = true, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+#[command(rename_all = "snake_case")]
+enum Command {
+    /// Bandwidth of tagged sends
+    SendBw(TestArgs),
+    /// Latency of a tagged send: half a round trip
+    SendLat(TestArgs),
+    /// Bandwidth of puts (RDMA writes)
+    WriteBw(TestArgs),
+    /// Latency of a put, until the target has accepted it
+    WriteLat(TestArgs),
+    /// Bandwidth of gets (RDMA reads)
+    ReadBw(TestArgs),
+    /// Latency of a get
+    ReadLat(TestArgs),
+    /// Rate of 64-bit fetch-and-add
+    AtomicBw(TestArgs),
+    /// Latency of a 64-bit fetch-and-add
+    AtomicLat(TestArgs),
+    /// Measure every transport side by side, on this host or against `tagwire serve`
+    Compare(CompareArgs),
+    /// Serve any number of tests until stopped
+    Serve(ServeArgs),
+}
+
+pub(crate) fn run(more: MoreTransports) -> Result<()> {
+    let command: Command = Cli::try_parse().map_err(explain)?.command;
+    let runtime: Runtime = runtime()?;
+    let test = |test: Test, args: TestArgs| perftest::run(test, args, more.clone());
+    let outcome: Result<()> = runtime.block_on(async {
+        match command {
+            Command::SendBw(args) => test(Test::SendBw, args).await,
+            Command::SendLat(args) => test(Test::SendLat, args).await,
+            Command::WriteBw(args) => test(Test::WriteBw, args).await,
+            Command::WriteLat(args) => test(Test::WriteLat, args).await,
+            Command::ReadBw(args) => test(Test::ReadBw, args).await,
+            Command::ReadLat(args) => test(Test::ReadLat, args).await,
+            Command::AtomicBw(args) => test(Test::AtomicBw, args).await,
+            Command::AtomicLat(args) => test(Test::AtomicLat, args).await,
+            Command::Compare(args) => compare::run(args, more.clone()).await,
+            Command::Serve(args) => server::serve(args, more.clone()).await,
+        }
+    });
+    // A name lookup that was given up may still be blocking its thread.
+    runtime.shutdown_background();
+    outcome
+}
+
+pub(crate) fn runtime() -> Result<Runtime> {
+    let built = Builder::new_current_thread().enable_all().build();
+    built.map_err(|cause| tagwire::Error::io("cannot start a runtime", cause).into())
+}
+
+/// Names a perftest flag as such. For all else, help included, clap prints and exits.
+fn explain(error: clap::Error) -> Failure {
+    if error.kind() == ErrorKind::UnknownArgument
+        && let Some(ContextValue::String(flag)) = error.get(ContextKind::InvalidArg)
+        && let Some(refusal) = foreign::refusal(flag)
+    {
+        return Failure::usage(refusal);
+    }
+    error.exit()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_flags_do_not_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,229 @@
+//! A comparison as SVG charts: a panel for each operation, and a line for each transport.
+
+use std::error::Error;
+use std::ops::Range;
+
+use plotters::coord::Shift;
+use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
+use plotters::prelude::*;
+
+use super::results::{Series, Summary, figure};
+use super::table;
+use crate::failure::{Failure, Result};
+use crate::session::plan::Test;
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+type Drawn = Result<(), Box<dyn Error>>;
+
+const FONT: &str = "sans-serif";
+const GREY: RGBColor = RGBColor(90, 90, 90);
+/// From Okabe and Ito's palette, which colour-blind readers can tell apart.
+const COLOURS: [RGBColor; 5] = [
+    RGBColor(0, 158, 115),
+    RGBColor(213, 94, 0),
+    RGBColor(0, 114, 178),
+    RGBColor(204, 121, 167),
+    RGBColor(230, 159, 0),
+];
+
+struct Chart {
+    file: &'static str,
+    title: &'static str,
+    unit: &'static str,
+    tests: [Test; 3],
+    logarithmic: bool,
+    /// The value to plot, and the range around it.
+    value: fn(&Summary) -> (f64, (f64, f64)),
+}
+
+const BANDWIDTH: [Test; 3] = [Test::SendBw, Test::WriteBw, Test::ReadBw];
+const CHARTS: [Chart; 3] = [
+    Chart {
+        file: "bandwidth.svg",
+        title: "Bandwidth",
+        unit: "Gb/s",
+        tests: BANDWIDTH,
+        logarithmic: true,
+        value: |summary| (figure(&summary.median), summary.range()),
+    },
+    Chart {
+        file: "latency.svg",
+        title: "Mean latency",
+        unit: "microseconds",
+        tests: [Test::SendLat, Test::WriteLat, Test::ReadLat],
+        logarithmic: true,
+        value: |summary| (figure(&summary.median), summary.range()),
+    },
+    Chart {
+        file: "cpu.svg",
+        title: "CPU at full bandwidth",
+        unit: "% of a core, both sides",
+        tests: BANDWIDTH,
+        logarithmic: false,
+        value: |Summary { median, .. }| {
+            let both: f64 = median.cpu_percent + median.peer_cpu.unwrap_or_default();
+            (both, (both, both))
+        },
+    },
+];
+
+/// Each chart that has something to show: its file's name, and its text.
+pub(super) fn all(series: &[Series], server: &str) -> Result<Vec<(&'static str, String)>> {
+    let mut drawn: Vec<(&str, String)> = Vec::new();
+    for chart in &CHARTS {
+        let mut svg: String = String::new();
+        let failed = |cause| Failure::run(format!("cannot draw {}: {cause}", chart.file));
+        chart.draw(&mut svg, series, server).map_err(failed)?;
+        drawn.extend((!svg.is_empty()).then_some((chart.file, svg)));
+    }
+    Ok(drawn)
+}
+
+struct Dot {
+    size: f64,
+    value: f64,
+    range: (f64, f64),
+}
+
+impl Chart {
+    /// Leaves out what a logarithmic axis cannot show, such as messages of no bytes.
+    fn dots(&self, series: &Series) -> Vec<Dot> {
+        let dot = |summary: Summary| {
+            let (value, range) = (self.value)(&summary);
+            Dot { size: summary.median.size as f64, value, range }
+        };
+        series.summaries().map(dot).filter(|dot| dot.size > 0.0 && dot.range.0 > 0.0).collect()
+    }
+
+    fn draw(&self, svg: &mut String, series: &[Series], server: &str) -> Drawn {
+        let shown = series.iter().filter(|series| self.tests.contains(&series.test()));
+        let dots: Vec<Dot> = shown.flat_map(|series| self.dots(series)).collect();
+        if dots.is_empty() {
+            return Ok(());
+        }
+        let mut names: Vec<&str> = Vec::new();
+        for name in series.iter().map(Series::transport) {
+            names.extend((!names.contains(&name)).then_some(name));
+        }
+        let least: f64 = dots.iter().map(|dot| dot.range.0).fold(f64::INFINITY, f64::min);
+        let most: f64 = dots.iter().map(|dot| dot.range.1).fold(0.0, f64::max);
+        let y: Axis = if self.logarithmic { Axis::decades(least, most) } else { Axis::up_to(most) };
+        let x: Axis = Axis::sizes(dots.iter().map(|dot| dot.size).collect());
+
+        let root: Area<'_> = SVGBackend::with_string(svg, (1200, 440)).into_drawing_area();
+        root.fill(&WHITE)?;
+        let (head, body) = root.split_vertically(64);
+        head.draw(&Text::new(self.title, (20, 14), (FONT, 26)))?;
+        let against: String = format!("tagwire against {server}");
+        head.draw(&Text::new(against, (20, 44), (FONT, 15).into_font().color(&GREY)))?;
+        for (index, name) in names.iter().enumerate() {
+            let left: i32 = 1180 - 130 * (names.len() - index) as i32;
+            let line =
+                PathElement::new([(left, 24), (left + 24, 24)], colour(index).stroke_width(3));
+            head.draw(&line)?;
+            head.draw(&Text::new(*name, (left + 30, 18), (FONT, 17)))?;
+        }
+        for (area, test) in body.split_evenly((1, 3)).iter().zip(self.tests) {
+            let line = |name: &&str| {
+                let found = series.iter().find(|it| it.test() == test && it.transport() == *name);
+                found.map(|series| self.dots(series)).unwrap_or_default()
+            };
+            self.panel(area, test, (x.clone(), y.clone()), names.iter().map(line))?;
+        }
+        Ok(root.present()?)
+    }
+
+    fn panel(
+        &self,
+        area: &Area<'_>,
+        test: Test,
+        (x, y): (Axis, Axis),
+        lines: impl Iterator<Item = Vec<Dot>>,
+    ) -> Drawn {
+        let caption: String = match test {
+            Test::SendLat => "send (half a round trip)".to_owned(),
+            _ if test.is_latency() => format!("{} (until completion)", table::verb(test)),
+            _ => table::verb(test).to_owned(),
+        };
+        let mut chart = ChartBuilder::on(area)
+            .caption(caption, (FONT, 19))
+            .margin(10)
+            .x_label_area_size(42)
+            .y_label_area_size(64)
+            .build_cartesian_2d(x, y)?;
+        chart
+            .configure_mesh()
+            .x_desc("message size")
+            .y_desc(self.unit)
+            .x_label_formatter(&|&bytes| table::size(bytes as usize))
+            .y_label_formatter(&|&value| (value as f32).to_string())
+            .label_style((FONT, 14))
+            .axis_style(GREY)
+            .bold_line_style(BLACK.mix(0.1))
+            .light_line_style(TRANSPARENT)
+            .draw()?;
+        for (index, dots) in lines.enumerate() {
+            let colour: RGBColor = colour(index);
+            let points = || dots.iter().map(|dot| (dot.size, dot.value));
+            chart.draw_series(LineSeries::new(points(), colour.stroke_width(2)))?;
+            chart.draw_series(points().map(|point| Circle::new(point, 3, colour.filled())))?;
+            chart.draw_series(dots.iter().map(|&Dot { size, range: (least, most), .. }| {
+                PathElement::new([(size, least), (size, most)], colour)
+            }))?;
+        }
+        Ok(())
+    }
+}
+
+fn colour(index: usize) -> RGBColor {
+    COLOURS[index % COLOURS.len()]
+}
+
+/// A linear or logarithmic axis with ticks of our choosing.
+#[derive(Clone)]
+struct Axis {
+    range: Range<f64>,
+    scale: fn(f64) -> f64,
+    ticks: Vec<f64>,
+}
+
+impl Axis {
+    fn decades(least: f64, most: f64) -> Self {
+        let (low, high) = (least.log10().floor() as i32, most.log10().floor() as i32 + 1);
+        let ticks: Vec<f64> = (low..=high).map(|power| 10f64.powi(power)).collect();
+        Self { range: 10f64.powi(low)..10f64.powi(high), scale: f64::ln, ticks }
+    }
+
+    fn up_to(most: f64) -> Self {
+        let steps: u32 = (most / 50.0).ceil().clamp(1.0, 100.0) as u32;
+        let ticks: Vec<f64> = (0..=steps).map(|step| f64::from(step) * 50.0).collect();
+        Self { range: 0.0..f64::from(steps) * 50.0, scale: |value| value, ticks }
+    }
+
+    /// Ticks at those of `sizes` whose labels have room.
+    fn sizes(mut sizes: Vec<f64>) -> Self {
+        sizes.sort_by(f64::total_cmp);
+        let range: Range<f64> = sizes[0] / 1.5..sizes[sizes.len() - 1] * 1.5;
+        let apart: f64 = (range.end / range.start).powf(1.0 / 6.5);
+        sizes.dedup_by(|next, kept| *next < *kept * apart);
+        Self { range, scale: f64::ln, ticks: sizes }
+    }
+}
+
+impl Ranged for Axis {
+    type FormatOption = DefaultFormatting;
+    type ValueType = f64;
+
+    fn map(&self, value: &f64, (from, to): (i32, i32)) -> i32 {
+        let [start, end, value] = [self.range.start, self.range.end, *value].map(self.scale);
+        from + (f64::from(to - from) * (value - start) / (end - start)).round() as i32
+    }
+
+    fn key_points<Hint: KeyPointHint>(&self, _: Hint) -> Vec<f64> {
+        self.ticks.clone()
+    }
+
+    fn range(&self) -> Range<f64> {
+        self.range.clone()
+    }
+}

@@ -1,0 +1,258 @@
+//! `tagwire compare`: sends, puts and gets on every transport, side by side.
+
+mod chart;
+mod local;
+mod results;
+mod table;
+
+use std::io::IsTerminal;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use tagwire::Worker;
+
+use self::local::LocalServer;
+use self::results::{Outline, Series, Transport};
+use crate::cli::flags::CompareArgs;
+use crate::failure::{Failure, Result};
+use crate::interrupt::Interrupt;
+use crate::nic::{Counts, Watch};
+use crate::report::json::{self, Document};
+use crate::report::{self, Subject, check_writable, unwritable};
+use crate::session::client::{Session, dial};
+use crate::session::control::Control;
+use crate::session::plan::{Limit, Plan, Point, Test};
+use crate::settings::{MoreTransports, Settings};
+
+const TESTS: [Test; 6] =
+    [Test::SendBw, Test::WriteBw, Test::ReadBw, Test::SendLat, Test::WriteLat, Test::ReadLat];
+const RESULTS: &str = "compare.json";
+
+pub(crate) async fn run(mut args: CompareArgs, more: MoreTransports) -> Result<()> {
+    args.sizes.sort_unstable();
+    args.sizes.dedup();
+    let mut settings: Settings = Settings::new(&args.link, more)?;
+    let largest: usize = args.sizes.last().copied().unwrap_or_default();
+    Plan::new(Test::SendBw, largest, settings.tuning()).check()?;
+    settings.check_devices()?;
+    if let Some(folder) = &args.out {
+        std::fs::create_dir_all(folder).map_err(|cause| unwritable(folder, cause))?;
+        check_writable(&folder.join(RESULTS))?;
+    }
+    let (host, port, server, _local) = match &args.host {
+        Some(host) => (host.clone(), args.link.port, host.clone(), None),
+        None => {
+            let local: LocalServer = LocalServer::start(&mut settings, &args.link).await?;
+            let (host, port) = (local.address.ip().to_string(), local.address.port());
+            (host, port, local.description.clone(), Some(local))
+        }
+    };
+    let mut comparison = Comparison {
+        worker: settings.control_worker()?,
+        interrupt: Interrupt::on_ctrl_c()?,
+        progress: ProgressBar::hidden(),
+        budget: Budget { end: Instant::now() + args.duration, runs: 0, overhead: Duration::ZERO },
+        outline: Outline { server, repeats: args.repeat, transports: Vec::new() },
+        series: Vec::new(),
+        args: &args,
+        settings,
+        host,
+        port,
+        largest,
+    };
+    let outcome: Result<()> = comparison.run().await;
+    comparison.progress.finish_and_clear();
+    // What was measured before a failure is saved too.
+    let saved: Result<()> = match &args.out {
+        Some(folder) if !comparison.series.is_empty() => comparison.save(folder, &outcome),
+        _ => Ok(()),
+    };
+    outcome.and(saved)
+}
+
+/// Shares the time that is left among the runs that are left.
+struct Budget {
+    end: Instant,
+    runs: u32,
+    /// What a run has lately taken beyond its warm-up and its measured time.
+    overhead: Duration,
+}
+
+impl Budget {
+    fn next(&self, size: usize) -> Point {
+        let share: Duration = self.end.saturating_duration_since(Instant::now()) / self.runs.max(1);
+        let time: Duration = share.saturating_sub(self.overhead).max(Duration::from_millis(5));
+        let warm_up: Duration = (time / 5).min(Duration::from_millis(100));
+        Point { size, warm_up, limit: Limit::Time(time - warm_up) }
+    }
+
+    fn spent(&mut self, point: Point, took: Duration) {
+        let Limit::Time(time) = point.limit else { return };
+        self.overhead = (self.overhead * 15 + took.saturating_sub(time + point.warm_up)) / 16;
+        self.runs = self.runs.saturating_sub(1);
+    }
+}
+
+struct Comparison<'a> {
+    args: &'a CompareArgs,
+    settings: Settings,
+    worker: Worker,
+    host: String,
+    port: u16,
+    largest: usize,
+    interrupt: Interrupt,
+    progress: ProgressBar,
+    budget: Budget,
+    outline: Outline,
+    series: Vec<Series>,
+}
+
+impl Comparison<'_> {
+    async fn run(&mut self) -> Result<()> {
+        let names: Vec<String> = self.survey().await?;
+        let runs_each: u32 = self.args.repeat.saturating_mul(self.args.sizes.len() as u32);
+        let mut sessions: u32 = (TESTS.len() * names.len()) as u32;
+        self.progress = progress_bar(u64::from(sessions) * u64::from(runs_each));
+        let mut first_failure: Option<Failure> = None;
+        for test in TESTS {
+            for name in &names {
+                self.budget.runs = sessions.saturating_mul(runs_each);
+                sessions -= 1;
+                let control: Control = dial(&self.worker, &self.host, self.port).await?;
+                // One transport's failure leaves the others to be measured.
+                if let Err(failure) = self.measure(control, test, name).await {
+                    let failure = Failure::run(format!("{} on {name}: {failure}", test.name()));
+                    self.outline.transport(name).errors.push(failure.to_string());
+                    first_failure.get_or_insert(failure);
+                }
+                if self.interrupt.is_raised() {
+                    self.show(test, &names)?;
+                    return Err(Failure::run("interrupted; the report is incomplete"));
+                }
+            }
+            self.show(test, &names)?;
+        }
+        self.progress.finish_and_clear();
+        self.say(table::footer(&self.outline))?;
+        first_failure.map_or(Ok(()), Err)
+    }
+
+    /// Tries each transport, prints the header, and returns those that work.
+    async fn survey(&mut self) -> Result<Vec<String>> {
+        let named: Vec<String> = self.settings.config().transports().to_vec();
+        let mut candidates: Vec<String> = named.clone();
+        if named.is_empty() {
+            candidates.extend(self.settings.known_transports().into_iter().map(str::to_owned));
+        }
+        let mut working: Vec<String> = Vec::new();
+        for name in candidates {
+            if working.contains(&name) {
+                continue;
+            }
+            let control: Control = dial(&self.worker, &self.host, self.port).await?;
+            let transport: Transport = match self.open(control, Test::SendLat, &name).await {
+                Ok((session, subject)) => {
+                    session.close().await?;
+                    working.push(name);
+                    Transport::working(subject)
+                }
+                Err(failure) if named.contains(&name) => return Err(failure),
+                Err(failure) => {
+                    if self.args.json {
+                        report::note(format_args!("skipped {name}: {failure}"));
+                    }
+                    Transport::skipped(name, failure.to_string())
+                }
+            };
+            self.outline.transports.push(transport);
+        }
+        self.say(table::header(&self.outline, self.settings.config(), self.args.verify))?;
+        match self.outline.transports.last().and_then(|last| last.skipped.as_ref()) {
+            Some(why) if working.is_empty() => {
+                Err(Failure::run(format!("no transport works: {why}")))
+            }
+            _ => Ok(working),
+        }
+    }
+
+    async fn open(&self, control: Control, test: Test, name: &str) -> Result<(Session, Subject)> {
+        let settings: Settings = self.settings.changed(|builder| builder.transports([name]))?;
+        let plan: Plan = Plan::new(test, self.largest, settings.tuning());
+        let plan: Plan = Plan { verify: self.args.verify, ..plan };
+        let session: Session = Session::open(control, &settings, plan).await?;
+        let subject: Subject = Subject::new(session.plan(), session.config(), session.crew());
+        Ok((session, subject))
+    }
+
+    async fn measure(&mut self, control: Control, test: Test, name: &str) -> Result<()> {
+        let (mut session, subject) = self.open(control, test, name).await?;
+        let nic: Option<Watch> = Watch::of(session.crew().link());
+        let mut series: Series = Series::new(subject);
+        let theirs: Result<Counts> = match self.sweep(&mut session, &mut series).await {
+            Ok(()) => session.close().await,
+            Err(failure) => Err(session.abandon(failure).await),
+        };
+        self.series.push(series);
+        let transport: &mut Transport = self.outline.transport(name);
+        results::add(&mut transport.client_counters, nic.map(|it| it.moved()).unwrap_or_default());
+        results::add(&mut transport.server_counters, theirs?);
+        Ok(())
+    }
+
+    /// Whole sweeps are repeated, rather than each size in turn, so that a passing disturbance
+    /// shows as spread and does not move one size's median.
+    async fn sweep(&mut self, session: &mut Session, series: &mut Series) -> Result<()> {
+        for _ in 0..self.args.repeat {
+            for &size in &self.args.sizes {
+                let (test, size_name) = (series.test().name(), table::size(size));
+                self.progress.set_message(format!("{test} {} {size_name}", series.transport()));
+                let (point, began): (Point, Instant) = (self.budget.next(size), Instant::now());
+                let run = session.measure(point, &self.interrupt, |_| Ok(())).await?;
+                if self.interrupt.is_raised() {
+                    return Ok(());
+                }
+                self.budget.spent(point, began.elapsed());
+                series.add(run);
+                self.progress.inc(1);
+            }
+        }
+        Ok(())
+    }
+
+    fn show(&self, test: Test, names: &[String]) -> Result<()> {
+        let series: Vec<&Series> = self.series.iter().filter(|it| it.test() == test).collect();
+        if self.args.json {
+            for row in series.iter().flat_map(|series| series.rows()) {
+                self.progress.suspend(|| report::print(json::line(&row)))?;
+            }
+        }
+        self.say(table::test(test, names, &self.args.sizes, &series))
+    }
+
+    fn say(&self, text: String) -> Result<()> {
+        if self.args.json || text.is_empty() {
+            return Ok(());
+        }
+        self.progress.suspend(|| report::print(text))
+    }
+
+    fn save(&self, folder: &Path, outcome: &Result<()>) -> Result<()> {
+        let rows: Vec<_> = self.series.iter().flat_map(Series::rows).collect();
+        let document = Document::new(&rows, outcome.as_ref().err()).with(&self.outline);
+        document.save(&folder.join(RESULTS))?;
+        for (name, svg) in chart::all(&self.series, &self.outline.server)? {
+            let path = folder.join(name);
+            std::fs::write(&path, svg).map_err(|cause| unwritable(&path, cause))?;
+        }
+        self.say(format!("\nWrote {RESULTS} and the charts to {}", folder.display()))
+    }
+}
+
+fn progress_bar(runs: u64) -> ProgressBar {
+    if !std::io::stderr().is_terminal() {
+        return ProgressBar::hidden();
+    }
+    let style = ProgressStyle::with_template("{bar:40} {percent:>3}%  {elapsed:>3}  {msg}");
+    ProgressBar::new(runs).with_style(style.expect("the template is well formed"))
+}

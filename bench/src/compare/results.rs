@@ -1,0 +1,133 @@
+//! What a comparison has found.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use tagwire::transport::printable;
+
+use crate::nic::Counts;
+use crate::report::Subject;
+use crate::report::json::Row;
+use crate::report::measurement::Measurement;
+use crate::session::plan::Test;
+
+/// All but the figures.
+#[derive(Serialize)]
+pub(super) struct Outline {
+    pub(super) server: String,
+    pub(super) repeats: u32,
+    pub(super) transports: Vec<Transport>,
+}
+
+impl Outline {
+    pub(super) fn transport(&mut self, name: &str) -> &mut Transport {
+        self.transports.iter_mut().find(|it| it.name == name).expect("it was surveyed")
+    }
+}
+
+#[derive(Default, Serialize)]
+pub(super) struct Transport {
+    pub(super) name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) skipped: Option<String>,
+    pub(super) link: BTreeMap<String, String>,
+    pub(super) errors: Vec<String>,
+    /// How far each NIC's trouble counters rose during this transport's tests.
+    pub(super) client_counters: Counts,
+    pub(super) server_counters: Counts,
+}
+
+impl Transport {
+    pub(super) fn working(subject: Subject) -> Self {
+        Self { name: subject.transport, link: subject.details, ..Self::default() }
+    }
+
+    pub(super) fn skipped(name: String, reason: String) -> Self {
+        Self { name, skipped: Some(reason), ..Self::default() }
+    }
+}
+
+/// Adds `more`, which may come from the server, to `counts`.
+pub(super) fn add(counts: &mut Counts, more: Counts) {
+    for (name, rise) in more {
+        let count: &mut u64 = counts.entry(printable(name.as_bytes())).or_default();
+        *count = count.saturating_add(rise);
+    }
+}
+
+/// One test on one transport.
+pub(super) struct Series {
+    subject: Subject,
+    runs: BTreeMap<usize, Vec<Measurement>>,
+}
+
+/// The repeats of one size.
+pub(super) struct Summary {
+    /// The run with the median figure.
+    pub(super) median: Measurement,
+    /// Every run's figure, in rising order.
+    pub(super) figures: Vec<f64>,
+}
+
+#[derive(Serialize)]
+pub(super) struct SummaryRow {
+    #[serde(flatten)]
+    median: Row,
+    samples: Vec<f64>,
+    spread_percent: f64,
+}
+
+/// Mean latency in microseconds, or else bandwidth in Gb/s.
+pub(super) fn figure(run: &Measurement) -> f64 {
+    run.latency.map_or(run.gbits(run.tally.rate()), |latency| latency.mean_us)
+}
+
+impl Summary {
+    pub(super) fn range(&self) -> (f64, f64) {
+        (self.figures[0], self.figures[self.figures.len() - 1])
+    }
+
+    /// Half the range, as a share of the median.
+    pub(super) fn spread_percent(&self) -> f64 {
+        let (least, most) = self.range();
+        if most > least { 50.0 * (most - least) / figure(&self.median) } else { 0.0 }
+    }
+}
+
+impl Series {
+    pub(super) fn new(subject: Subject) -> Self {
+        Self { subject, runs: BTreeMap::new() }
+    }
+
+    pub(super) fn test(&self) -> Test {
+        self.subject.plan.test
+    }
+
+    pub(super) fn transport(&self) -> &str {
+        &self.subject.transport
+    }
+
+    pub(super) fn add(&mut self, run: Measurement) {
+        let runs: &mut Vec<Measurement> = self.runs.entry(run.size).or_default();
+        runs.push(run);
+        runs.sort_by(|a, b| figure(a).total_cmp(&figure(b)));
+    }
+
+    /// One for each size, in rising order.
+    pub(super) fn summaries(&self) -> impl Iterator<Item = Summary> {
+        // Of two runs in the middle, the worse is taken.
+        let worse: usize = usize::from(!self.test().is_latency());
+        self.runs.values().map(move |runs| Summary {
+            median: runs[(runs.len() - worse) / 2],
+            figures: runs.iter().map(figure).collect(),
+        })
+    }
+
+    pub(super) fn rows(&self) -> impl Iterator<Item = SummaryRow> {
+        self.summaries().map(|summary| SummaryRow {
+            median: Row::new(&self.subject, &summary.median),
+            spread_percent: summary.spread_percent(),
+            samples: summary.figures,
+        })
+    }
+}

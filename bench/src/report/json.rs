@@ -1,0 +1,118 @@
+//! The JSON that scripts read. Fields may be added within a version, but not changed or removed.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::measurement::{Latency, Measurement, Span};
+use super::{Subject, unwritable};
+use crate::failure::{Failure, Result};
+use crate::session::plan::Test;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Row {
+    version: u32,
+    test: Test,
+    transport: String,
+    bytes: usize,
+    iterations: u64,
+    seconds: f64,
+    gbit_per_s: f64,
+    peak_gbit_per_s: f64,
+    msgs_per_s: f64,
+    cpu_percent: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer_cpu_percent: Option<f64>,
+    #[serde(flatten)]
+    latency: Option<Latency>,
+    #[serde(flatten)]
+    loss: Option<Loss>,
+    span: Span,
+    connection: &'static str,
+    connections: u16,
+    threads: u16,
+    tx_depth: u64,
+    bidirectional: bool,
+    coalesce: bool,
+    spin_us: f64,
+    verified: bool,
+    link: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Serialize)]
+struct Loss {
+    lost: u64,
+    loss_percent: f64,
+}
+
+impl Row {
+    pub(crate) fn new(subject: &Subject, measurement: &Measurement) -> Self {
+        let (plan, tally) = (&subject.plan, &measurement.tally);
+        let loss: Loss = Loss { lost: tally.lost, loss_percent: tally.loss_percent() };
+        Self {
+            version: VERSION,
+            test: plan.test,
+            transport: subject.transport.clone(),
+            bytes: measurement.size,
+            iterations: tally.delivered,
+            seconds: tally.seconds,
+            gbit_per_s: measurement.gbits(tally.rate()),
+            peak_gbit_per_s: measurement.gbits(tally.peak_rate()),
+            msgs_per_s: tally.rate(),
+            cpu_percent: measurement.cpu_percent,
+            peer_cpu_percent: measurement.peer_cpu,
+            latency: measurement.latency,
+            loss: plan.datagrams.then_some(loss),
+            span: measurement.span,
+            connection: if plan.datagrams { "UD" } else { "RC" },
+            connections: plan.connections,
+            threads: plan.threads,
+            tx_depth: plan.depth(measurement.size),
+            bidirectional: plan.bidirectional,
+            coalesce: subject.config.coalesce() && !plan.datagrams,
+            spin_us: subject.config.spin().as_nanos() as f64 / 1e3,
+            verified: plan.verify,
+            link: subject.details.clone(),
+        }
+    }
+}
+
+/// A result file.
+#[derive(Serialize)]
+pub(crate) struct Document<'a, R, M = ()> {
+    version: u32,
+    tagwire: &'static str,
+    /// Why the results are incomplete.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    #[serde(flatten)]
+    more: M,
+    results: &'a [R],
+}
+
+impl<'a, R: Serialize> Document<'a, R> {
+    pub(crate) fn new(results: &'a [R], failure: Option<&Failure>) -> Self {
+        let error: Option<String> = failure.map(Failure::to_string);
+        Self { version: VERSION, tagwire: env!("CARGO_PKG_VERSION"), error, more: (), results }
+    }
+
+    /// Adds the fields of `more`.
+    pub(crate) fn with<M>(self, more: M) -> Document<'a, R, M> {
+        let Self { version, tagwire, error, results, .. } = self;
+        Document { version, tagwire, error, more, results }
+    }
+}
+
+impl<R: Serialize, M: Serialize> Document<'_, R, M> {
+    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+        let text: String = serde_json::to_string_pretty(self).expect("results have string keys");
+        std::fs::write(path, text + "\n").map_err(|cause| unwritable(path, cause))
+    }
+}
+
+pub(crate) fn line(row: &impl Serialize) -> String {
+    serde_json::to_string(row).expect("results have string keys")
+}

@@ -1,0 +1,169 @@
+//! The report for people, with perftest's columns.
+
+use super::Subject;
+use super::measurement::{Measurement, Span};
+use crate::session::plan::{Operation, Plan, Test};
+
+pub(super) const RULE: &str =
+    "---------------------------------------------------------------------------------------";
+
+/// The labels of the details that a transport may give, in the order shown.
+const LABELS: [(&str, &str); 9] = [
+    ("device", "Device"),
+    ("port", "Port"),
+    ("link_layer", "Link type"),
+    ("gid_type", "GID type"),
+    ("gid_index", "GID index"),
+    ("gid", "GID"),
+    ("mtu", "MTU"),
+    ("inline_size", "Max inline data"),
+    ("connection", "Connected by"),
+];
+
+pub(super) struct Table {
+    pub(super) gbits: bool,
+    pub(super) cpu: bool,
+}
+
+impl Table {
+    pub(super) fn header(&self, subject: &Subject) -> String {
+        let mut lines: Vec<String> = vec![RULE.to_owned(), title(&subject.plan)];
+        lines.extend(facts(subject).iter().map(|(label, fact)| format!(" {label:<16}: {fact}")));
+        let titles: Vec<&str> = self.titles(&subject.plan);
+        lines.extend([RULE.to_owned(), align(&titles, &titles)]);
+        lines.join("\n")
+    }
+
+    fn titles(&self, plan: &Plan) -> Vec<&'static str> {
+        let mut titles: Vec<&str> = vec!["#bytes", "#iterations"];
+        titles.extend_from_slice(match (plan.test.is_latency(), self.gbits) {
+            (true, _) => &[
+                "t_min[usec]",
+                "t_max[usec]",
+                "t_typical[usec]",
+                "t_avg[usec]",
+                "t_stdev[usec]",
+                "99% percentile[usec]",
+                "99.9% percentile[usec]",
+            ],
+            (false, true) => &["BW peak[Gb/sec]", "BW average[Gb/sec]", "MsgRate[Mpps]"],
+            (false, false) => &["BW peak[MB/sec]", "BW average[MB/sec]", "MsgRate[Mpps]"],
+        });
+        titles.extend(self.cpu.then_some("CPU_Util[%]"));
+        if plan.datagrams {
+            titles.extend(["#lost", "Loss[%]"]);
+        }
+        titles
+    }
+
+    pub(super) fn row(&self, subject: &Subject, row: &Measurement) -> String {
+        let (plan, tally) = (&subject.plan, &row.tally);
+        let mut cells: Vec<String> = vec![row.size.to_string(), tally.delivered.to_string()];
+        match (plan.test.is_latency(), row.latency) {
+            (true, Some(it)) => cells.extend(
+                [
+                    it.min_us,
+                    it.max_us,
+                    it.median_us,
+                    it.mean_us,
+                    it.stdev_us,
+                    it.p99_us,
+                    it.p999_us,
+                ]
+                .map(|time| format!("{time:.2}")),
+            ),
+            (true, None) => cells.extend(["-"; 7].map(String::from)),
+            (false, _) => {
+                cells.extend([tally.peak_rate(), tally.rate()].map(|rate| match self.gbits {
+                    true => bandwidth(row.gbits(rate)),
+                    false => bandwidth(rate * row.size as f64 / f64::from(1 << 20)),
+                }));
+                cells.push(format!("{:.6}", tally.rate() / 1e6));
+            }
+        }
+        cells.extend(self.cpu.then(|| format!("{:.2}", row.cpu_percent)));
+        if plan.datagrams {
+            cells.extend([tally.lost.to_string(), format!("{:.3}", tally.loss_percent())]);
+        }
+        let line: String = align(&self.titles(plan), &cells);
+        match row.span {
+            Span::Total => format!("{RULE}\n Total over {:.1} s:\n{line}", tally.seconds),
+            _ => line,
+        }
+    }
+}
+
+/// Two decimals, or six where two would hide the figure.
+fn bandwidth(value: f64) -> String {
+    format!("{value:.*}", if value < 1.0 { 6 } else { 2 })
+}
+
+fn align(titles: &[&str], cells: &[impl AsRef<str>]) -> String {
+    let pad = |(title, cell): (&&str, &_)| {
+        format!(" {:<1$}", AsRef::<str>::as_ref(cell), title.len().max(7) + 3)
+    };
+    titles.iter().zip(cells).map(pad).collect::<String>().trim_end().to_owned()
+}
+
+fn title(plan: &Plan) -> String {
+    let operation: &str = match plan.test.operation() {
+        Operation::Send => "Send",
+        Operation::Put => "RDMA_Write",
+        Operation::Get => "RDMA_Read",
+        Operation::FetchAdd => "Atomic FETCH_AND_ADD",
+    };
+    let quantity: &str = match (plan.test.is_latency(), plan.bidirectional) {
+        (true, _) => "Latency",
+        (false, true) => "Bidirectional BW",
+        (false, false) => "BW",
+    };
+    format!("{:20}{operation} {quantity} Test", "")
+}
+
+fn facts(subject: &Subject) -> Vec<(String, String)> {
+    let (plan, config) = (&subject.plan, &subject.config);
+    let mut facts: Vec<(String, String)> = Vec::new();
+    let mut add = |label: &str, fact: &str| facts.push((label.to_owned(), fact.to_owned()));
+    add("Transport", &subject.transport);
+    for (transport, reason) in &subject.passed_over {
+        add(&format!("Not {transport}"), reason);
+    }
+    for (name, label) in LABELS {
+        subject.details.get(name).inspect(|fact| add(label, fact));
+    }
+    for (name, fact) in &subject.details {
+        if LABELS.iter().all(|(known, _)| known != name) {
+            add(name, fact);
+        }
+    }
+    match subject.longest_datagram {
+        Some(most) => add("Connection type", &format!("UD, up to {most} bytes a datagram")),
+        None => add("Connection type", "RC"),
+    }
+    add("Connections", &plan.connections.to_string());
+    add("Threads", &plan.threads.to_string());
+    if let Some(class) = config.traffic_class() {
+        add("Traffic class", &format!("{class} (DSCP {})", class >> 2));
+    }
+    if let Some(level) = config.service_level() {
+        add("Service level", &level.to_string());
+    }
+    match (plan.test, plan.depth) {
+        (Test::SendLat, _) => add("Latency", "half a round trip"),
+        (test, _) if test.is_latency() => add("Latency", "until completion, not halved"),
+        (_, Some(depth)) => add("TX depth", &depth.to_string()),
+        (_, None) => add("TX depth", "by size"),
+    }
+    match config.coalesce() && !plan.datagrams {
+        true => add("Coalescing", "ON: small messages share packets; --no-coalesce turns it off"),
+        false => add("Coalescing", "OFF"),
+    }
+    match config.spin() {
+        spin if spin.is_zero() => add("Waiting", "sleeps on events"),
+        spin => add("Waiting", &format!("spins for {} us, then sleeps", spin.as_micros())),
+    }
+    if plan.verify {
+        add("Verify", "ON: the figures include the cost of checking");
+    }
+    facts
+}

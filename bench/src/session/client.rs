@@ -1,0 +1,218 @@
+//! The client's side of a test. It leads, and the server follows.
+
+use std::time::{Duration, Instant};
+
+use tagwire::{Config, Endpoint, ErrorKind, Worker};
+use tokio::task::JoinHandle;
+use tokio::time::{Interval, MissedTickBehavior, interval_at};
+
+use super::control::{Control, INTERRUPTED, OPEN, Opened, Opening, STEP, Step, VERSION};
+use super::crew::Crew;
+use super::plan::{Limit, Plan, Point};
+use super::round::{CpuWatch, Roles, Round};
+use crate::failure::{Failure, Result};
+use crate::interrupt::Interrupt;
+use crate::nic::Counts;
+use crate::report::measurement::{Measurement, Span, Tally};
+use crate::settings::Settings;
+
+/// Connects to a server's control port. `host` is a name or an address, bracketed or not.
+pub(crate) async fn dial(worker: &Worker, host: &str, port: u16) -> Result<Control> {
+    let host: &str = host.trim_start_matches('[').trim_end_matches(']');
+    if let Some((name, port)) = host.split_once(':')
+        && port.parse::<u16>().is_ok()
+    {
+        return Err(Failure::usage(format!("give the port apart from the host: {name} -p {port}")));
+    }
+    let endpoint: Endpoint =
+        worker.connect((host.to_owned(), port)).await.map_err(|error| match error.kind() {
+            ErrorKind::Unreachable | ErrorKind::TimedOut => Failure::run(format!(
+                "{error}; check the host and -p, and start the server there first: \
+                 the same test without a host, or `tagwire serve`"
+            )),
+            _ => error.into(),
+        })?;
+    Ok(Control { endpoint, peer: "server" })
+}
+
+/// A test that both sides have set up. End it with [`close`](Self::close) or
+/// [`abandon`](Self::abandon).
+pub(crate) struct Session {
+    control: Control,
+    crew: Crew,
+    plan: Plan,
+    config: Config,
+    /// The last row on its way to the server. Rows do not wait for it, since puts and gets can go
+    /// on while the server's process is stopped.
+    showing: Option<JoinHandle<Result<()>>>,
+}
+
+impl Session {
+    pub(crate) async fn open(control: Control, settings: &Settings, plan: Plan) -> Result<Self> {
+        let settings: Settings = super::host::fitted(settings, &plan)?;
+        let mut crew: Crew = Crew::default();
+        let opening = async {
+            let opened: Opened =
+                control.call(OPEN, &Opening { version: VERSION, plan: &plan }).await?;
+            crew.start(&settings, plan.threads).await?;
+            crew.connect(control.endpoint.peer_addr(), &opened, &plan).await
+        };
+        let opened: Result<()> = control.guard(opening).await;
+        let config: Config = settings.config().clone();
+        let session: Self = Self { control, crew, plan, config, showing: None };
+        match opened {
+            Ok(()) => Ok(session),
+            Err(failure) => Err(session.abandon(failure).await),
+        }
+    }
+
+    pub(crate) fn crew(&self) -> &Crew {
+        &self.crew
+    }
+
+    pub(crate) fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Measures one point, and has the server show it too. A point with no limit hands `each` a row
+    /// for every interval. Ctrl-C on the server raises `interrupt`, which cuts the point short.
+    pub(crate) async fn measure(
+        &mut self,
+        point: Point,
+        interrupt: &Interrupt,
+        each: impl FnMut(&Measurement) -> Result<()>,
+    ) -> Result<Measurement> {
+        let roles: Roles = Roles { initiates: true, responds: self.plan.bidirectional };
+        let mut round: Round = Round::new(&self.crew, &self.plan, point, roles);
+        let control: Control = self.control.clone();
+        control.guard(self.lead(&mut round, point, interrupt, each)).await
+    }
+
+    async fn lead(
+        &mut self,
+        round: &mut Round,
+        point: Point,
+        interrupt: &Interrupt,
+        mut each: impl FnMut(&Measurement) -> Result<()>,
+    ) -> Result<Measurement> {
+        round.during(self.step::<()>(Step::Prepare(point))).await??;
+        round.warmed_up().await?;
+        round.during(self.step::<()>(Step::Start)).await??;
+        let mut whole: CpuWatch = CpuWatch::start();
+        let mut lap: CpuWatch = whole;
+        round.start();
+
+        let mut rows: Option<Interval> = match point.limit {
+            Limit::Never { interval } => Some(every(interval)),
+            _ => None,
+        };
+        while let Some(event) = {
+            let next = self.next_event(round.measured(), interrupt, &mut rows);
+            round.during(next).await?
+        } {
+            if event == Event::Interrupt {
+                interrupt.raise();
+                round.stop();
+                round.during(round.measured()).await?;
+                break;
+            }
+            let ((mut tally, latency), cpu_percent) = (round.interval(), lap.lap());
+            if self.plan.bidirectional {
+                tally = tally.beside(round.during(self.step(Step::Sample)).await??);
+            }
+            let (size, span) = (point.size, Span::Interval);
+            let row = Measurement { size, span, tally, latency, cpu_percent, peer_cpu: None };
+            each(&row)?;
+            self.show(row);
+        }
+
+        // With -b the server's load may outlast ours, and serving it is part of the cost.
+        let early: Option<f64> = (!self.plan.bidirectional).then(|| whole.lap());
+        let finish: Step = Step::Finish { stop: interrupt.is_raised() };
+        let (theirs, peer_cpu): (Tally, f64) = round.during(self.step(finish)).await??;
+        round.ended().await?;
+        let (tally, latency) = round.total();
+        let row = Measurement {
+            size: point.size,
+            span: if rows.is_some() { Span::Total } else { Span::Whole },
+            tally: tally.beside(theirs),
+            latency,
+            cpu_percent: early.unwrap_or_else(|| whole.lap()),
+            peer_cpu: Some(peer_cpu),
+        };
+        self.show(row);
+        Ok(row)
+    }
+
+    /// `None` once the load has been `measured`.
+    async fn next_event(
+        &self,
+        measured: impl Future<Output = ()>,
+        interrupt: &Interrupt,
+        rows: &mut Option<Interval>,
+    ) -> Option<Event> {
+        let row = async { Some(rows.as_mut()?.tick().await) };
+        tokio::select! {
+            biased;
+            () = interrupt.raised() => Some(Event::Interrupt),
+            Ok(_) = self.control.endpoint.recv(INTERRUPTED) => Some(Event::Interrupt),
+            () = measured => None,
+            Some(_) = row => Some(Event::Row),
+        }
+    }
+
+    fn show(&mut self, row: Measurement) {
+        let (control, earlier) = (self.control.clone(), self.showing.take());
+        self.showing = Some(tokio::spawn(async move {
+            if let Some(earlier) = earlier {
+                earlier.await??;
+            }
+            control.call(STEP, &Step::Show(row)).await
+        }));
+    }
+
+    async fn step<T: serde::de::DeserializeOwned>(&mut self, step: Step) -> Result<T> {
+        if let Some(showing) = self.showing.take() {
+            showing.await??;
+        }
+        self.control.call(STEP, &step).await
+    }
+
+    /// Ends the test in good order, and returns how the counters of the server's NIC moved.
+    pub(crate) async fn close(mut self) -> Result<Counts> {
+        let control: Control = self.control.clone();
+        let crew: Crew = std::mem::take(&mut self.crew);
+        let closed: Result<(Counts, ())> =
+            tokio::try_join!(control.guard(self.step(Step::Close)), crew.close());
+        self.crew = crew;
+        self.end(closed.as_ref().err()).await;
+        Ok(closed?.0)
+    }
+
+    /// Ends the test, and tells the server why.
+    pub(crate) async fn abandon(self, failure: Failure) -> Failure {
+        self.end(Some(&failure)).await;
+        failure
+    }
+
+    async fn end(mut self, failure: Option<&Failure>) {
+        self.control.part(failure).await;
+        self.crew.disband().await;
+    }
+}
+
+#[derive(PartialEq)]
+enum Event {
+    Row,
+    Interrupt,
+}
+
+fn every(period: Duration) -> Interval {
+    let mut ticks: Interval = interval_at((Instant::now() + period).into(), period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}

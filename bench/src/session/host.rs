@@ -1,0 +1,229 @@
+//! The server's side of a test. It trusts nothing that the client asks for.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::Serialize;
+use serde::de::IgnoredAny;
+use tagwire::{Config, Listener, Request};
+use tokio::sync::{Mutex, MutexGuard, OwnedSemaphorePermit, Semaphore};
+
+use super::control::{self, Control, INTERRUPTED, Opened, Opening, STEP, Step, VERSION};
+use super::crew::Crew;
+use super::plan::Plan;
+use super::round::{CpuWatch, Roles, Round};
+use crate::failure::{Failure, Result};
+use crate::interrupt::Interrupt;
+use crate::nic::Watch;
+use crate::report::measurement::{Measurement, Span};
+use crate::report::{Report, Subject};
+use crate::settings::Settings;
+
+/// What all the tests of one server share.
+pub(crate) struct Host {
+    pub(crate) settings: Settings,
+    /// Tests take turns at these ports while their connections are made.
+    data_port: Option<Mutex<u16>>,
+    /// The memory that clients may ask for, in MiB, and what is left of it.
+    memory: u32,
+    free_memory: Arc<Semaphore>,
+}
+
+/// `settings` as the workers of `plan` need them, on either side.
+pub(super) fn fitted(settings: &Settings, plan: &Plan) -> Result<Settings> {
+    settings.changed(|builder| builder.max_message_len(plan.largest.max(1 << 20)))
+}
+
+impl Host {
+    pub(crate) fn new(settings: Settings, data_port: Option<u16>, memory: usize) -> Self {
+        let memory: u32 = (memory >> 20).try_into().unwrap_or(u32::MAX);
+        let data_port: Option<Mutex<u16>> = data_port.map(Mutex::new);
+        Self { settings, data_port, memory, free_memory: Arc::new(Semaphore::new(memory as usize)) }
+    }
+
+    /// Runs the test that `opening` asks for, and parts from the client.
+    pub(crate) async fn run_test(
+        &self,
+        control: &Control,
+        opening: Request,
+        report: Option<&mut Report>,
+        interrupt: &Interrupt,
+    ) -> Result<Plan> {
+        let mut test =
+            Hosted { control, pending: Some(opening), crew: Crew::default(), memory: None, report };
+        let relay = async {
+            interrupt.raised().await;
+            control.endpoint.send(INTERRUPTED, &[][..]).await?;
+            std::future::pending().await
+        };
+        let running = async {
+            tokio::select! {
+                outcome = test.run(self) => outcome,
+                failure = relay => failure,
+            }
+        };
+        let outcome: Result<Plan> = control.guard(running).await;
+        control.part(outcome.as_ref().err()).await;
+        test.crew.disband().await;
+        // Whatever was wrong, it was not this process's call.
+        outcome.map_err(|failure| Failure::run(failure.to_string()))
+    }
+
+    fn reserve(&self, plan: &Plan, config: &Config) -> Result<OwnedSemaphorePermit> {
+        let wanted: u64 = plan.memory(config).div_ceil(1 << 20);
+        let (cap, free) = (self.memory, self.free_memory.available_permits());
+        let permit = u32::try_from(wanted)
+            .ok()
+            .and_then(|wanted| Arc::clone(&self.free_memory).try_acquire_many_owned(wanted).ok());
+        permit.ok_or_else(|| {
+            Failure::run(match wanted > u64::from(cap) {
+                true => format!(
+                    "the test needs {wanted} MiB and the server allows {cap} MiB; \
+                     lower -s or -q, or raise the server's --max-memory"
+                ),
+                false => format!(
+                    "the test needs {wanted} MiB and other tests leave {free} of the server's \
+                     {cap} MiB; try later, or raise its --max-memory"
+                ),
+            })
+        })
+    }
+}
+
+/// What must outlast a failure until the client has been told of it.
+struct Hosted<'a> {
+    control: &'a Control,
+    pending: Option<Request>,
+    crew: Crew,
+    memory: Option<OwnedSemaphorePermit>,
+    /// Only a server for one client prints rows.
+    report: Option<&'a mut Report>,
+}
+
+impl Hosted<'_> {
+    async fn run(&mut self, host: &Host) -> Result<Plan> {
+        let plan: Plan = self.open(host).await?;
+        let nic: Option<Watch> = Watch::of(self.crew.link());
+        let mut step: Step = self.next().await?;
+        while let Step::Prepare(point) = step {
+            plan.check_point(&point)?;
+            let roles: Roles = Roles { initiates: plan.bidirectional, responds: true };
+            self.follow(Round::new(&self.crew, &plan, point, roles)).await?;
+            step = self.next().await?;
+        }
+        let Step::Close = step else { return Err(out_of_turn(&step)) };
+        self.crew.close().await?;
+        self.crew.disband().await;
+        self.memory = None;
+        self.reply(&nic.map(|nic| nic.moved()).unwrap_or_default()).await?;
+        Ok(plan)
+    }
+
+    async fn open(&mut self, host: &Host) -> Result<Plan> {
+        let Opening::<IgnoredAny> { version, .. } = self.request()?;
+        if version != VERSION {
+            return Err(Failure::run(format!(
+                "the client speaks version {version} of the benchmark's protocol and the server \
+                 version {VERSION}; install the same tagwire on both"
+            )));
+        }
+        let Opening::<Plan> { plan, .. } = self.request()?;
+        plan.check()?;
+        let settings: Settings = fitted(&host.settings.tuned(&plan.tuning)?, &plan)?;
+        settings.check_devices()?;
+        self.memory = Some(host.reserve(&plan, settings.config())?);
+        self.crew.start(&settings, plan.threads).await?;
+
+        let turn: Option<MutexGuard<'_, u16>> = match &host.data_port {
+            Some(first) => Some(first.lock().await),
+            None => None,
+        };
+        let mut listeners: Vec<Listener> = Vec::new();
+        for thread in 0..plan.threads {
+            listeners.push(self.listen(thread, turn.as_deref().copied()).await?);
+        }
+        let dialled: u16 = self.control.endpoint.local_addr().port();
+        let ports = listeners.iter().map(|listener| listener.local_addr().port());
+        let ports: Vec<u16> = ports.map(|port| if port == dialled { 0 } else { port }).collect();
+        let mut token: [u8; 8] = [0; 8];
+        getrandom(&mut token, GetRandomFlags::empty())
+            .map_err(|cause| tagwire::Error::io("cannot draw a random number", cause))?;
+        let token: u64 = u64::from_le_bytes(token);
+        self.reply(&Opened { ports, token }).await?;
+        self.crew.accept(listeners, token, &plan).await?;
+        if let Some(report) = &mut self.report {
+            report.begin(Subject::new(&plan, settings.config(), &self.crew))?;
+        }
+        Ok(plan)
+    }
+
+    async fn listen(&self, thread: u16, first_port: Option<u16>) -> Result<Listener> {
+        let mut address: SocketAddr = self.control.endpoint.local_addr();
+        // A server for one client has let go of its port by now. Using it again gets the test
+        // through whatever firewall or tunnel the client came through.
+        if (thread, first_port) == (0, None)
+            && self.report.is_some()
+            && let Ok(listener) = self.crew.listen(thread, address).await
+        {
+            return Ok(listener);
+        }
+        address.set_port(first_port.map_or(0, |first| first.saturating_add(thread)));
+        self.crew.listen(thread, address).await
+    }
+
+    /// Follows the client through one round, up to its last row.
+    async fn follow(&mut self, mut round: Round) -> Result<()> {
+        round.warmed_up().await?;
+        self.reply(&()).await?;
+        let step: Step = round.during(self.next()).await??;
+        let Step::Start = step else { return Err(out_of_turn(&step)) };
+        let mut whole: CpuWatch = CpuWatch::start();
+        let mut lap: CpuWatch = whole;
+        round.start();
+        self.reply(&()).await?;
+        let stop: bool = loop {
+            match round.during(self.next()).await?? {
+                Step::Sample => self.reply(&round.interval().0).await?,
+                Step::Show(row) if row.span == Span::Interval => self.show(row, lap.lap()).await?,
+                Step::Finish { stop } => break stop,
+                step => return Err(out_of_turn(&step)),
+            }
+        };
+        if stop {
+            round.stop();
+        }
+        round.ended().await?;
+        let cpu_percent: f64 = whole.lap();
+        self.reply(&(round.total().0, cpu_percent)).await?;
+        match self.next().await? {
+            Step::Show(row) => self.show(row, cpu_percent).await,
+            step => Err(out_of_turn(&step)),
+        }
+    }
+
+    async fn show(&mut self, row: Measurement, cpu_percent: f64) -> Result<()> {
+        if let Some(report) = &mut self.report {
+            report.row(&Measurement { cpu_percent, peer_cpu: Some(row.cpu_percent), ..row })?;
+        }
+        self.reply(&()).await
+    }
+
+    async fn next(&mut self) -> Result<Step> {
+        let request = self.control.endpoint.recv_request(STEP).await;
+        self.pending = Some(request.map_err(|e| Failure::run(format!("lost the client: {e}")))?);
+        self.request()
+    }
+
+    fn request<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
+        self.control.decode(self.pending.as_ref().expect("a request is pending"))
+    }
+
+    async fn reply(&mut self, answer: &impl Serialize) -> Result<()> {
+        control::reply(self.pending.take().expect("a request is pending"), answer).await
+    }
+}
+
+fn out_of_turn(step: &Step) -> Failure {
+    Failure::run(format!("the client asked for {step:?} out of turn"))
+}

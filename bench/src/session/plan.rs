@@ -1,0 +1,245 @@
+//! What a client asks for, and the limits on it. Both sides run the same checks.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tagwire::Config;
+
+use crate::failure::{Failure, Result};
+use crate::settings::Tuning;
+
+pub(crate) const MOST_CONNECTIONS: u16 = 4096;
+pub(crate) const MOST_THREADS: u16 = 256;
+pub(crate) const MOST_IN_FLIGHT: u64 = 1 << 16;
+pub(crate) const LONGEST: Duration = Duration::from_secs(365 * 86_400);
+const LARGEST: usize = 1 << 40;
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Test {
+    SendBw,
+    SendLat,
+    WriteBw,
+    WriteLat,
+    ReadBw,
+    ReadLat,
+    AtomicBw,
+    AtomicLat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Operation {
+    Send,
+    Put,
+    Get,
+    FetchAdd,
+}
+
+impl Test {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::SendBw => "send_bw",
+            Self::SendLat => "send_lat",
+            Self::WriteBw => "write_bw",
+            Self::WriteLat => "write_lat",
+            Self::ReadBw => "read_bw",
+            Self::ReadLat => "read_lat",
+            Self::AtomicBw => "atomic_bw",
+            Self::AtomicLat => "atomic_lat",
+        }
+    }
+
+    pub(crate) fn operation(self) -> Operation {
+        match self {
+            Self::SendBw | Self::SendLat => Operation::Send,
+            Self::WriteBw | Self::WriteLat => Operation::Put,
+            Self::ReadBw | Self::ReadLat => Operation::Get,
+            Self::AtomicBw | Self::AtomicLat => Operation::FetchAdd,
+        }
+    }
+
+    pub(crate) fn is_latency(self) -> bool {
+        matches!(self, Self::SendLat | Self::WriteLat | Self::ReadLat | Self::AtomicLat)
+    }
+}
+
+/// What holds for a whole test.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Plan {
+    pub(crate) test: Test,
+    /// No round has larger messages.
+    pub(crate) largest: usize,
+    pub(crate) connections: u16,
+    pub(crate) threads: u16,
+    /// The most operations in flight on a connection, if the user said.
+    pub(crate) depth: Option<u64>,
+    pub(crate) bidirectional: bool,
+    pub(crate) datagrams: bool,
+    pub(crate) verify: bool,
+    pub(crate) tuning: Tuning,
+}
+
+/// When a round ends.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) enum Limit {
+    /// After this many operations on each connection.
+    Count(u64),
+    Time(Duration),
+    /// When it is told to. It has a row after every `interval`.
+    Never {
+        interval: Duration,
+    },
+}
+
+/// What holds for one round.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct Point {
+    pub(crate) size: usize,
+    pub(crate) warm_up: Duration,
+    pub(crate) limit: Limit,
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Failure::usage(otherwise)) }
+}
+
+impl Plan {
+    /// A test on one connection, with nothing else set.
+    pub(crate) fn new(test: Test, largest: usize, tuning: Tuning) -> Self {
+        Self {
+            test,
+            largest,
+            connections: 1,
+            threads: 1,
+            depth: None,
+            bidirectional: false,
+            datagrams: false,
+            verify: false,
+            tuning,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let operation: Operation = self.test.operation();
+        require(self.largest <= LARGEST, "-s is at most 1 TiB")?;
+        require((1..=MOST_CONNECTIONS).contains(&self.connections), "-q is out of range")?;
+        require((1..=MOST_THREADS).contains(&self.threads), "--threads is out of range")?;
+        require((1..=MOST_IN_FLIGHT).contains(&self.depth.unwrap_or(1)), "-t is out of range")?;
+        require(
+            self.threads <= self.connections,
+            "--threads needs a connection for each thread; raise -q",
+        )?;
+        require(
+            !(self.bidirectional && self.test.is_latency()),
+            "-b is for the bandwidth tests; leave it out",
+        )?;
+        require(
+            !self.datagrams || operation == Operation::Send,
+            "-c UD is for send_bw and send_lat only",
+        )?;
+        self.check_size(self.largest)
+    }
+
+    fn check_size(&self, size: usize) -> Result<()> {
+        require(size <= self.largest, "a round is larger than its test announced")?;
+        require(!self.datagrams || size > 0, "-c UD needs a size of at least 1")?;
+        require(
+            self.test.operation() != Operation::FetchAdd || size == 8,
+            "atomics are 8 bytes; leave out -s and -a",
+        )
+    }
+
+    pub(crate) fn check_point(&self, point: &Point) -> Result<()> {
+        self.check_size(point.size)?;
+        require(point.warm_up <= Duration::from_secs(10), "the warm-up is out of range")?;
+        match point.limit {
+            Limit::Count(count) => require((1..=1 << 48).contains(&count), "-n is out of range"),
+            Limit::Time(time) | Limit::Never { interval: time } => {
+                require(time <= LONGEST, "-D is out of range")
+            }
+        }
+    }
+
+    /// The most operations of `size` bytes in flight on one connection.
+    pub(crate) fn depth(&self, size: usize) -> u64 {
+        let fitting = |bytes: usize| (bytes / size.max(1)) as u64;
+        let depth: u64 = match (self.depth, self.test.operation()) {
+            _ if self.test.is_latency() => 1,
+            (Some(depth), _) => depth,
+            // More would overrun the receives that the peer has posted, or its socket's buffer.
+            (None, _) if self.datagrams => fitting(1 << 20).clamp(2, 256),
+            // Enough to cover a round trip at 100 Gb/s, and for small messages to share packets.
+            (None, Operation::Send) => fitting(8 << 20).clamp(16, 1 << 15),
+            (None, _) => fitting(8 << 20).clamp(16, 1 << 10),
+        };
+        match (self.verify && !self.datagrams, self.depth) {
+            // Each of them then has memory of its own.
+            (true, _) => depth.min(fitting(16 << 20).max(1)),
+            (false, None) => depth.min(fitting(128 << 20).max(2)),
+            (false, Some(_)) => depth,
+        }
+    }
+
+    /// An estimate, on the high side, of the memory that the test takes on the server.
+    pub(crate) fn memory(&self, config: &Config) -> u64 {
+        const PER_THREAD: u64 = 8 << 20;
+        const PER_CONNECTION: u64 = 2 << 20;
+        let (connections, threads) = (u64::from(self.connections), u64::from(self.threads));
+        let largest: u64 = self.largest as u64;
+        let buffers: u64 = match self.verify {
+            true => 2 * largest.max(16 << 20),
+            false => 2 * largest,
+        };
+        let loads: u64 = match self.bidirectional {
+            true => 2 * buffers + self.depth(1) * 1024,
+            false => buffers,
+        };
+        let unmatched: u64 = (connections * config.receive_budget() as u64)
+            .min(threads * config.worker_budget() as u64);
+        threads * PER_THREAD + connections * (PER_CONNECTION + loads) + unmatched
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_out_of_range_is_refused() {
+        let good = Plan::new(Test::WriteBw, 4096, Tuning::default());
+        good.check().unwrap();
+        let changes: [fn(&mut Plan); 7] = [
+            |plan| plan.largest = usize::MAX,
+            |plan| plan.connections = 0,
+            |plan| plan.threads = 0,
+            |plan| plan.threads = 2,
+            |plan| plan.depth = Some(u64::MAX),
+            |plan| plan.datagrams = true,
+            |plan| plan.test = Test::AtomicBw,
+        ];
+        for change in changes {
+            let mut plan = good.clone();
+            change(&mut plan);
+            assert!(plan.check().is_err(), "{plan:?}");
+        }
+        let point = Point { size: 4096, warm_up: Duration::ZERO, limit: Limit::Count(1) };
+        good.check_point(&point).unwrap();
+        for wrong in [
+            Point { size: 4097, ..point },
+            Point { warm_up: Duration::MAX, ..point },
+            Point { limit: Limit::Count(0), ..point },
+            Point { limit: Limit::Time(Duration::MAX), ..point },
+        ] {
+            assert!(good.check_point(&wrong).is_err(), "{wrong:?}");
+        }
+    }
+
+    #[test]
+    fn the_largest_plan_has_a_size() {
+        let mut plan = Plan::new(Test::SendBw, LARGEST, Tuning::default());
+        (plan.connections, plan.threads) = (MOST_CONNECTIONS, MOST_THREADS);
+        (plan.bidirectional, plan.verify, plan.depth) = (true, true, Some(MOST_IN_FLIGHT));
+        plan.check().unwrap();
+        assert!(plan.memory(&Config::default()) > LARGEST as u64 * 4096);
+    }
+}

@@ -1,0 +1,170 @@
+//! Builds every worker of the command: `TAGWIRE_*` variables first, then flags over them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tagwire::transport::Transport;
+use tagwire::{Config, ConfigBuilder, Worker};
+
+use crate::cli::flags::LinkArgs;
+use crate::failure::{Failure, Result};
+use crate::nic;
+
+/// Makes the transports that the embedding program adds.
+pub(crate) type MoreTransports = Arc<dyn Fn(&Config) -> Vec<Arc<dyn Transport>> + Send + Sync>;
+
+/// The settings that are a client's to choose for both sides. What it leaves unset stays as the
+/// server has it. Device, port and GID index are each host's own, and do not travel.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Tuning {
+    transports: Vec<String>,
+    mtu: Option<u32>,
+    traffic_class: Option<u8>,
+    service_level: Option<u8>,
+    inline_size: Option<u32>,
+    receive_depth: Option<u32>,
+    rdma_cm: Option<bool>,
+    coalesce: Option<bool>,
+    spin: Option<Duration>,
+}
+
+/// One side's settings, and the transports that it can use.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    config: Config,
+    more: MoreTransports,
+}
+
+fn set<T>(
+    builder: ConfigBuilder,
+    value: Option<T>,
+    setter: fn(ConfigBuilder, T) -> ConfigBuilder,
+) -> ConfigBuilder {
+    match value {
+        Some(value) => setter(builder, value),
+        None => builder,
+    }
+}
+
+impl Settings {
+    pub(crate) fn new(flags: &LinkArgs, more: MoreTransports) -> Result<Self> {
+        let mut builder: ConfigBuilder = Config::builder().env()?;
+        if let Some(device) = &flags.device {
+            builder = builder.devices([device]);
+        }
+        builder = set(builder, flags.device_port, ConfigBuilder::device_port);
+        builder = set(builder, flags.gid_index, ConfigBuilder::gid_index);
+        if flags.tclass.zip(flags.tos).is_some_and(|(tclass, tos)| tclass != tos) {
+            return Err(Failure::usage("--tclass and -T set the same byte; give only one"));
+        }
+        Self { config: builder.build()?, more }.tuned(&Tuning {
+            transports: flags.transport.clone(),
+            mtu: flags.mtu,
+            traffic_class: flags.tclass.or(flags.tos),
+            service_level: flags.service_level,
+            inline_size: flags.inline_size,
+            receive_depth: flags.rx_depth,
+            rdma_cm: flags.rdma_cm.then_some(true),
+            coalesce: flags.no_coalesce.then_some(false),
+            spin: flags.spin,
+        })
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// What a client with these settings asks of its server.
+    pub(crate) fn tuning(&self) -> Tuning {
+        let config: &Config = &self.config;
+        Tuning {
+            transports: config.transports().to_vec(),
+            mtu: config.mtu(),
+            traffic_class: config.traffic_class(),
+            service_level: config.service_level(),
+            inline_size: config.inline_size(),
+            receive_depth: config.receive_depth(),
+            rdma_cm: config.rdma_cm().then_some(true),
+            coalesce: (!config.coalesce()).then_some(false),
+            spin: Some(config.spin()).filter(|spin| !spin.is_zero()),
+        }
+    }
+
+    /// These settings with `tuning` over them, checked.
+    pub(crate) fn tuned(&self, tuning: &Tuning) -> Result<Self> {
+        let tuned: Self = self.changed(|mut builder| {
+            if !tuning.transports.is_empty() {
+                builder = builder.transports(tuning.transports.iter().map(|name| name.trim()));
+            }
+            builder = set(builder, tuning.mtu, ConfigBuilder::mtu);
+            builder = set(builder, tuning.traffic_class, ConfigBuilder::traffic_class);
+            builder = set(builder, tuning.service_level, ConfigBuilder::service_level);
+            builder = set(builder, tuning.inline_size, ConfigBuilder::inline_size);
+            builder = set(builder, tuning.receive_depth, ConfigBuilder::receive_depth);
+            builder = set(builder, tuning.rdma_cm, ConfigBuilder::rdma_cm);
+            builder = set(builder, tuning.coalesce, ConfigBuilder::coalesce);
+            set(builder, tuning.spin, ConfigBuilder::spin)
+        })?;
+        let known: Vec<&str> = tuned.known_transports();
+        match tuned.config.transports().iter().find(|name| !known.contains(&name.as_str())) {
+            Some(name) => Err(Failure::usage(format!(
+                "there is no transport {name:?} in this program; choose from {}",
+                known.join(", ")
+            ))),
+            None => Ok(tuned),
+        }
+    }
+
+    pub(crate) fn changed(
+        &self,
+        change: impl FnOnce(ConfigBuilder) -> ConfigBuilder,
+    ) -> Result<Self> {
+        let config: Config = change(self.config.clone().into()).build()?;
+        Ok(Self { config, more: Arc::clone(&self.more) })
+    }
+
+    /// Every name that `--transport` accepts.
+    pub(crate) fn known_transports(&self) -> Vec<&'static str> {
+        let all = tagwire::transports(&self.config).into_iter().chain((self.more)(&self.config));
+        all.map(|transport| transport.name()).collect()
+    }
+
+    /// Fails at once for a device that is not there, rather than when the peer arrives.
+    pub(crate) fn check_devices(&self) -> Result<()> {
+        let named: &[String] = self.config.transports();
+        let elsewhere = |name: &String| name == "tcp" || name == "shm";
+        if !named.is_empty() && named.iter().all(elsewhere) {
+            return Ok(());
+        }
+        if named == ["verbs"] || !self.config.devices().is_empty() {
+            nic::require(self.config.devices())?;
+        }
+        Ok(())
+    }
+
+    /// A worker for test traffic.
+    pub(crate) fn worker(&self) -> Result<Worker> {
+        let mut transports: Vec<Arc<dyn Transport>> = tagwire::transports(&self.config);
+        // An added transport may take over `alloc`, so it joins only when it is asked for.
+        if !self.config.transports().is_empty() {
+            transports.extend((self.more)(&self.config));
+        }
+        Ok(Worker::new(self.config.clone(), transports)?)
+    }
+
+    /// A worker for the requests and results around a test. It uses TCP, so that it can still say
+    /// why another transport failed, and it holds little for a client that misbehaves.
+    pub(crate) fn control_worker(&self) -> Result<Worker> {
+        let quiet = |builder: ConfigBuilder| {
+            builder
+                .transports(["tcp"])
+                .spin(Duration::ZERO)
+                .max_message_len(1 << 20)
+                .receive_budget(1 << 20)
+                .header_budget(1 << 10)
+                .worker_budget(32 << 20)
+        };
+        self.changed(quiet)?.worker()
+    }
+}

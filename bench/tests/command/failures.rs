@@ -1,0 +1,90 @@
+//! Wrong calls and failed runs: the status, and one clear line.
+
+use std::net::TcpListener;
+
+use rustix::process::Signal;
+
+use crate::harness::{Process, pair, run, server, tagwire};
+
+#[test]
+fn other_perftest_flags_are_refused_by_name() {
+    for (flags, name) in [
+        ("-l 16", "--post_list"),
+        ("-FQ1", "-Q"),
+        ("--use-srq", "--use-srq"),
+        ("--rate_limit=10", "--rate_limit"),
+        ("--atomic_type CMP_AND_SWAP", "-A"),
+    ] {
+        run(&format!("send_bw {flags} 127.0.0.1")).failed(2, &["perftest's", name]);
+    }
+}
+
+#[test]
+fn a_wrong_call_is_status_2() {
+    for (words, part) in [
+        ("send_bw --transport carrier-pigeon", "tcp"),
+        ("send_bw -d mlx5_0 --transport tcp", "-d"),
+        ("send_bw -m 1500", "1024"),
+        ("send_bw --threads 2", "-q"),
+        ("send_bw --tclass 160 -T 96", "-T"),
+        ("send_lat -b", "-b"),
+        ("write_bw -c UD", "send_bw"),
+        ("atomic_bw -s 64", "8 bytes"),
+        ("send_bw localhost:18515", "-p 18515"),
+    ] {
+        run(words).failed(2, &[part]);
+    }
+    for words in ["", "send_bw -s 1,5M", "send_bw -n 0", "send_bw -D 0", "send_bw -c XRC"] {
+        assert_eq!(run(words).status, Some(2), "{words}");
+    }
+    let mut misspelt = tagwire("send_bw");
+    misspelt.env("TAGWIRE_GID_IDX", "3");
+    Process::start(misspelt).wait().failed(2, &["TAGWIRE_GID_INDEX"]);
+}
+
+#[test]
+fn what_stops_a_start_comes_with_its_remedy() {
+    run("send_bw -d absent0 -p 0").failed(1, &["absent0"]);
+    run("send_bw -p 0 --out_json_file /proc/absent/out.json").failed(1, &["cannot write"]);
+
+    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = holder.local_addr().unwrap().port();
+    run(&format!("send_bw -p {port}")).failed(1, &["in use", "-p"]);
+    // The holder keeps the number from others, and nothing listens on it at this address.
+    run(&format!("send_bw -p {port} 127.0.0.2")).failed(1, &["refused", "start the server"]);
+}
+
+#[test]
+fn a_server_says_why_it_cannot_run_a_test() {
+    let (client, server) = pair("write_bw", "--max-memory 64M", "-s 1G");
+    client.failed(1, &["the server at", "--max-memory"]);
+    server.failed(1, &["64 MiB"]);
+}
+
+#[test]
+fn the_survivor_of_a_killed_peer_fails() {
+    for transport in ["tcp", "shm", "tcp -c UD"] {
+        for kill_server in [true, false] {
+            let (server, port) = server("send_bw");
+            let flags = format!("--run_infinitely -D 0.05 --json --transport {transport}");
+            let mut client =
+                Process::start(tagwire(&format!("send_bw {flags} -p {port} 127.0.0.1")));
+            client.line_with("interval");
+            let (victim, survivor) = if kill_server { (server, client) } else { (client, server) };
+            victim.signal(Signal::KILL);
+            survivor.wait().failed(1, &["127.0.0.1"]);
+        }
+    }
+}
+
+#[test]
+fn ctrl_c_cuts_a_finite_run_short() {
+    let (server, port) = server("send_bw");
+    let mut client = Process::start(tagwire(&format!("send_bw -D 1000 -p {port} 127.0.0.1")));
+    client.line_with("#bytes");
+    client.signal(Signal::INT);
+    let client = client.wait();
+    client.failed(1, &["interrupted"]);
+    assert_eq!(client.table().len(), 1);
+    server.wait().failed(1, &["interrupted"]);
+}

@@ -1,0 +1,9 @@
+//! The `tagwire` binary on one host, with no RDMA device.
+
+mod compare;
+mod failures;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod relayed;
+mod reports;
+mod serve;

@@ -1,0 +1,61 @@
+//! `tagwire serve` outlasts its clients, whatever they do.
+
+use std::io::Write;
+
+use rustix::process::Signal;
+use serde_json::json;
+use tagwire::{Config, Tag};
+
+use crate::harness::{Process, run, server, tagwire};
+
+#[test]
+fn memory_is_capped_across_clients_and_comes_back() {
+    let (mut server, port) = server("serve --max-memory 100M");
+    let words = |flags: &str| format!("write_bw -s 20M --json {flags} -p {port} 127.0.0.1");
+    run(&words("-s 1G")).failed(1, &["allows 100 MiB"]);
+
+    let mut hog = Process::start(tagwire(&words("--run_infinitely -D 0.05")));
+    hog.line_with("interval");
+    run(&words("-n 2")).failed(1, &["other tests", "try later"]);
+    server.line_with("try later");
+    hog.signal(Signal::KILL);
+    server.line_with("127.0.0.1");
+
+    run(&words("-n 2")).ok();
+    run(&words("-n 2")).ok();
+    server.signal(Signal::INT);
+    server.wait().ok();
+}
+
+#[tokio::test]
+async fn a_bad_request_is_answered_and_harms_nobody() {
+    let (_server, port) = server("serve");
+    std::net::TcpStream::connect(("127.0.0.1", port)).unwrap().write_all(b"GET /\r\n\r\n").unwrap();
+
+    let plan = |field: &str, value: serde_json::Value| {
+        let mut plan = json!({
+            "test": "send_bw", "largest": 8, "connections": 1, "threads": 1, "bidirectional": false,
+            "datagrams": false, "verify": false, "tuning": {"transports": []},
+        });
+        plan[field] = value;
+        json!({"version": 1, "plan": plan}).to_string()
+    };
+    let config = Config::builder().transports(["tcp"]).build().unwrap();
+    let worker = tagwire::worker_with(config).unwrap();
+    for (request, part) in [
+        ("not JSON".to_owned(), "unreadable"),
+        (json!({"version": 99, "plan": 0}).to_string(), "version 99"),
+        (plan("threads", json!(60_000)), "--threads"),
+        (plan("largest", json!(u64::MAX)), "-s"),
+        (plan("connections", json!(4096)), "--max-memory"),
+        (plan("tuning", json!({"transports": ["pigeon"]})), "pigeon"),
+        (plan("tuning", json!({"transports": [], "receive_depth": 1 << 30})), "receive_depth"),
+    ] {
+        let endpoint = worker.connect(("127.0.0.1", port)).await.unwrap();
+        assert!(endpoint.call(Tag(99), "unknown").await.is_err());
+        assert!(endpoint.call(Tag(1), request).await.is_err());
+        let reason = String::from_utf8(endpoint.recv(Tag(3)).await.unwrap().to_vec()).unwrap();
+        assert!(reason.contains(part), "{reason}");
+    }
+    run(&format!("send_lat -n 5 -p {port} 127.0.0.1")).ok();
+}
