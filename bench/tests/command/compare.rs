@@ -11,7 +11,7 @@ fn a_local_run_prints_tables_and_writes_results_and_charts() {
     let saved = folder.json("compare.json");
     assert_eq!(saved["version"], 1);
     let transports = saved["transports"].as_array().unwrap();
-    assert_eq!(transports.len(), 3);
+    assert_eq!(transports.len(), tagwire::transports(&tagwire::Config::default()).len());
     for transport in transports {
         let name = transport["name"].as_str().unwrap();
         let rows = saved["results"].as_array().unwrap().iter();
