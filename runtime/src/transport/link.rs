@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result};
 /// is another method that finds this out. An error from a `poll_` method ends the endpoint.
 ///
 /// When a link's drop returns, neither a device nor the peer touches this process's memory through
-/// it, and it has dropped its spans.
+/// it, and it has dropped its spans. Only a region's [exposure](super::Exposure) may outlast that.
 pub trait Link: Send + 'static {
     /// What the link can do. Asked once.
     fn properties(&self) -> Properties;

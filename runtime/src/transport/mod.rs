@@ -63,7 +63,9 @@ pub trait Transport: Send + Sync + 'static {
 
 /// A region as one transport has opened it.
 ///
-/// It holds a clone of the region's [`Span`]. When its drop returns, no peer can touch the memory.
+/// It holds a clone of the region's [`Span`]. When its drop returns, no new put or get succeeds.
+/// If one in flight can still touch the memory, the transport keeps a clone until none can, and
+/// `Region::revoke` waits for that.
 pub trait Exposure: Send + Sync + 'static {
     /// What a peer's [`Link::resolve`] needs, in at most 4,096 bytes.
     fn key(&self) -> Vec<u8>;
