@@ -14,6 +14,9 @@ mod connect;
 mod counters;
 mod driver;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod key;
 #[allow(unsafe_code)]
 mod memory;

@@ -35,7 +35,8 @@ pub struct ByteStream {
     open: Open,
     /// The message being read, and how much of it has been.
     reading: Option<(Message, usize)>,
-    read_all: bool,
+    /// An error stays, since what follows it would come after a gap.
+    read_end: Option<Result<()>>,
     /// Writes that the peer has not read, with what each takes of the window.
     unread: VecDeque<(Operation<Endpoint>, usize)>,
     window_used: usize,
@@ -79,7 +80,7 @@ impl Endpoint {
                 shut_down: false,
             },
             reading: None,
-            read_all: false,
+            read_end: None,
             unread: VecDeque::new(),
             window_used: 0,
             broken: false,
@@ -93,15 +94,14 @@ impl AsyncRead for ByteStream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.reading.is_none() && !self.read_all && buf.remaining() > 0 {
+        if self.reading.is_none() && self.read_end.is_none() && buf.remaining() > 0 {
             match ready!(self.data.poll(cx)) {
                 Ok(message) if !message.is_empty() => self.reading = Some((message, 0)),
-                Err(error) if error.kind() != ErrorKind::Closed => {
-                    return Poll::Ready(Err(error.into()));
-                }
-                _ => self.read_all = true,
+                Err(error) if error.kind() != ErrorKind::Closed => self.read_end = Some(Err(error)),
+                _ => self.read_end = Some(Ok(())),
             }
         }
+        self.read_end.clone().transpose()?;
         if let Some((message, done)) = &mut self.reading {
             let count: usize = buf.remaining().min(message.len() - *done);
             buf.put_slice(&message[*done..][..count]);

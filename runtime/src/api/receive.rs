@@ -226,7 +226,7 @@ macro_rules! receiving_methods {
 receiving_methods!(
     Endpoint,
     "from this peer",
-    "It fails once the endpoint has ended and no such message is left."
+    "Once the endpoint has ended, it fails if no such message is left, and once for each whose payload was cut off."
 );
 receiving_methods!(
     Worker,

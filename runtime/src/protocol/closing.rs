@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use super::accessing::Barrier;
 use super::frame::{Frame, space};
+use super::mailbox::Body;
 use super::ops::{OpId, Ops};
 use super::peer::Peer;
 use super::sending::Waiter;
@@ -299,7 +300,10 @@ impl Engine {
             return;
         }
         if !std::mem::replace(&mut peer.closing.orphaned, true) {
-            self.discard_queued(id, |header| !matches!(header.space, space::USER | space::REQUEST));
+            self.discard_queued(id, |message| {
+                matches!(message.body, Body::Lost)
+                    || !matches!(message.header.space, space::USER | space::REQUEST)
+            });
         }
         if self.forget_if_unused(id) || self.reads_any_source {
             return;

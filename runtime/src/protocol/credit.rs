@@ -58,7 +58,7 @@ impl Budget {
         eased
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(super) fn in_use(&self) -> u64 {
         self.held + self.promised
     }

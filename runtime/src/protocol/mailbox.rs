@@ -33,6 +33,9 @@ pub(super) enum Body {
         placed: bool,
     },
     Whole(Payload),
+    /// The endpoint ended first. It stays in line, so that a receive on the endpoint fails at the
+    /// gap rather than skip to a later message.
+    Lost,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +67,7 @@ impl Incoming {
     #[inline]
     fn weight(&self) -> usize {
         match self.body {
-            Body::Offered | Body::Whole(Payload::Tiny(_)) => 0,
+            Body::Offered | Body::Lost | Body::Whole(Payload::Tiny(_)) => 0,
             _ => self.header.len,
         }
     }
@@ -144,8 +147,10 @@ impl Engine {
     /// Asks for the payload of the earliest message that fits, budget or not.
     pub(crate) fn hasten(&mut self, pattern: &Pattern) -> crate::Result<bool> {
         let Some(key) = self.first_queued(pattern) else { return Ok(false) };
-        if matches!(self.mailbox.messages[key as usize].body, Body::Offered) {
-            self.fetch(key)?;
+        match self.mailbox.messages[key as usize].body {
+            Body::Offered => self.fetch(key)?,
+            Body::Lost => return Err(self.take_lost(key)),
+            _ => {}
         }
         Ok(true)
     }
@@ -162,7 +167,23 @@ impl Engine {
             self.reads_any_source = true;
             self.orphans.clear();
         }
-        self.mailbox.unexpected.first(pattern)
+        loop {
+            let key: u32 = self.mailbox.unexpected.first(pattern)?;
+            if pattern.source.is_some()
+                || !matches!(self.mailbox.messages[key as usize].body, Body::Lost)
+            {
+                return Some(key);
+            }
+            self.take_lost(key);
+        }
+    }
+
+    /// Removes a queued message that is lost, and returns why it is.
+    #[cold]
+    fn take_lost(&mut self, key: u32) -> Error {
+        self.unqueue(key);
+        let source: PeerId = self.remove_message(key).source;
+        self.peer(source).check_open().expect_err("the endpoint has ended")
     }
 
     pub(crate) fn post_receive(&mut self, pattern: Pattern, buffer: Option<Buffer>) -> ReceiveId {
@@ -179,6 +200,10 @@ impl Engine {
     pub(super) fn place_receive(&mut self, key: u32) {
         let pattern: Pattern = self.mailbox.receives[key as usize].pattern;
         if let Some(message) = self.first_queued(&pattern) {
+            if matches!(self.mailbox.messages[message as usize].body, Body::Lost) {
+                let error: Error = self.take_lost(message);
+                return self.mailbox.receives[key as usize].fail(error);
+            }
             self.unqueue(message);
             if !self.bind(key, message) {
                 self.place_message(message);
@@ -274,7 +299,7 @@ impl Engine {
                     return false;
                 }
             }
-            Body::Called | Body::Arriving { .. } => {}
+            Body::Called | Body::Arriving { .. } | Body::Lost => {}
         }
         true
     }
@@ -351,15 +376,13 @@ impl Engine {
     pub(super) fn discard_queued(
         &mut self,
         id: PeerId,
-        unwanted: impl Fn(&Header) -> bool,
+        unwanted: impl Fn(&Incoming) -> bool,
     ) -> usize {
         if self.peer(id).credit.waiting() == 0 {
             return 0;
         }
         let picked = self.mailbox.messages.iter().filter(|(_, message)| {
-            message.source == id
-                && message.standing == Standing::Queued
-                && unwanted(&message.header)
+            message.source == id && message.standing == Standing::Queued && unwanted(message)
         });
         let keys: Vec<u32> = picked.map(|(key, _)| key as u32).collect();
         for &key in &keys {

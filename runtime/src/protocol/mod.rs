@@ -20,6 +20,8 @@ mod receiving;
 mod sending;
 mod serving;
 mod streams;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -96,6 +98,13 @@ impl Engine {
         let mut total: Counters = self.retired;
         self.peers.iter().for_each(|(_, peer)| total.add(&peer.counters));
         total
+    }
+
+    /// Whether nothing is left of any peer or operation.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn is_empty(&self) -> bool {
+        let mail: usize = self.mailbox.messages.len() + self.mailbox.receives.len();
+        self.peers.len() + self.ops.len() + mail == 0 && self.budget.in_use() == 0
     }
 
     /// Moves what is due into the peer's outbox. Returns whether more waits for room there.

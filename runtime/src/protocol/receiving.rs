@@ -232,7 +232,7 @@ impl Engine {
                 peer.receiving.settle(message.seq);
                 peer.post(Frame::Go { seq: message.seq, lane: Lane::Unwanted });
             }
-            Body::Whole(_) => {}
+            Body::Whole(_) | Body::Lost => {}
         }
         self.remove_message(key);
     }
@@ -289,7 +289,7 @@ impl Engine {
         }
     }
 
-    /// Drops the messages that will never be whole. No span of their buffers is left.
+    /// Gives up the messages that will never be whole. No span of their buffers is left.
     pub(super) fn fail_receiving(&mut self, id: PeerId, error: &Error) {
         let receiving: &mut Receiving = &mut self.peer(id).receiving;
         (receiving.unfetched, receiving.offered) = (VecDeque::new(), 0);
@@ -297,6 +297,9 @@ impl Engine {
         for (_, key) in std::mem::take(&mut receiving.incomplete) {
             if self.mailbox.messages[key as usize].standing == Standing::Queued {
                 self.unqueue(key);
+                self.mailbox.messages[key as usize].body = Body::Lost;
+                self.place_message(key);
+                continue;
             }
             let message: Incoming = self.remove_message(key);
             let Standing::Bound(receive_key) = message.standing else { continue };

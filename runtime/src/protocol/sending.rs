@@ -86,6 +86,11 @@ impl Sending {
         self.used + self.charge(len) <= self.budget
     }
 
+    #[cfg(test)]
+    pub(super) fn is_waiting(&self, op: OpId) -> bool {
+        self.waiting.iter().any(|(each, _)| *each == op)
+    }
+
     /// Whether every message so far has left or been offered.
     #[inline]
     pub(super) fn is_announced(&self) -> bool {
