@@ -52,6 +52,8 @@ pub fn transports(config: &Config) -> Vec<Arc<dyn transport::Transport>> {
     vec![
         #[cfg(feature = "shm")]
         Arc::new(shm::Shm::new(config)),
+        #[cfg(feature = "verbs")]
+        Arc::new(verbs::Verbs::new(config)),
         #[cfg(feature = "tcp")]
         Arc::new(tcp::Tcp::new(config)),
     ]

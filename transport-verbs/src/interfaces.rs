@@ -1,6 +1,6 @@
 //! The host's network interfaces and their addresses.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::io;
 use std::net::IpAddr;
 
@@ -88,4 +88,10 @@ unsafe fn ip(address: *const libc::sockaddr) -> Option<IpAddr> {
             _ => None,
         }
     }
+}
+
+/// The index of the interface with this name, or 0.
+pub(crate) fn index(name: &str) -> u32 {
+    // SAFETY: the name is a C string.
+    CString::new(name).map_or(0, |name| unsafe { libc::if_nametoindex(name.as_ptr()) })
 }

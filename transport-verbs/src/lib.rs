@@ -1,14 +1,108 @@
 //! tagwire's transport for RoCE, InfiniBand and iWARP.
 //!
-//! It loads libibverbs at run time, so a program builds and starts without it. [`devices`] lists
-//! what the host has.
+//! It loads libibverbs at run time, so a program builds and starts without it. [`Verbs`] is the
+//! transport, and [`devices`] lists what the host has.
 
-#![allow(dead_code)]
-
+mod connect;
+mod datagram;
+mod device;
+mod host;
 mod ibv;
 mod interfaces;
 mod inventory;
+mod limits;
+mod link;
+mod memory;
 mod route;
 mod sys;
 
-pub use inventory::{Device, Gid, GidType, LinkLayer, Port, PortState, devices};
+use std::fmt;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustix::rand::GetRandomFlags;
+use tagwire_runtime::transport::{
+    BoxFuture, Exposure, Extent, Link, Pinned, Setup, Span, Transport,
+};
+use tagwire_runtime::{Access, Config, Error, Result};
+
+use crate::host::Host;
+pub use crate::inventory::{Device, Gid, GidType, LinkLayer, Port, PortState, devices};
+use crate::memory::memlock::Need;
+
+/// The transport named `verbs`: reliable-connected queue pairs on any libibverbs device.
+///
+/// It follows the [`Config`]'s `devices`, `device_port`, `gid_index`, `mtu`, `traffic_class`,
+/// `service_level`, `inline_size`, `receive_depth` and `rdma_cm`.
+pub struct Verbs(Arc<Host>);
+
+impl Verbs {
+    /// Makes the transport. No library is loaded and no device opened until it is first used.
+    pub fn new(config: &Config) -> Self {
+        Self(Arc::new(Host::new(config.clone(), false)))
+    }
+
+    /// For tests: the transport with every limit lowered to that of a strict NIC.
+    #[doc(hidden)]
+    pub fn with_strict_limits(config: &Config) -> Self {
+        Self(Arc::new(Host::new(config.clone(), true)))
+    }
+
+    /// Whether pins have a device. Before the first link that is a guess, which lets a pin fail now
+    /// and not be quietly copied later.
+    fn find_carrier(&self) -> bool {
+        let pins = &self.0.pins;
+        pins.has_carrier() || self.0.active().first().map(|best| pins.add_carrier(best)).is_some()
+    }
+}
+
+impl Transport for Verbs {
+    fn name(&self) -> &'static str {
+        "verbs"
+    }
+
+    fn connect<'a>(&'a self, setup: &'a mut Setup) -> BoxFuture<'a, Result<Box<dyn Link>>> {
+        Box::pin(connect::connect(&self.0, setup))
+    }
+
+    fn pin(&self, memory: &Extent) -> Result<Option<Pinned>> {
+        if !self.find_carrier() {
+            return Ok(None);
+        }
+        // SAFETY: an extent stays allocated and writable until its pin is dropped.
+        let pin = unsafe { self.0.pins.pin(memory.as_ptr(), memory.len(), true, Need::Buffer) }?;
+        Ok(Some(Box::new(pin)))
+    }
+
+    fn expose(&self, memory: &Span, access: Access) -> Result<Option<Box<dyn Exposure>>> {
+        let mut devices = self.0.active();
+        if devices.is_empty() || memory.is_empty() {
+            return Ok(None);
+        }
+        // If pinned memory runs short, the devices that carry links have had their turn.
+        devices.sort_by_key(|device| !self.0.pins.is_carrier(device));
+        memory::expose(&devices, &self.0.pins, memory, access).map(Some)
+    }
+
+    fn pinned_bytes(&self) -> u64 {
+        self.0.pinned.load(Ordering::Relaxed)
+    }
+}
+
+impl fmt::Debug for Verbs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Verbs").field("pinned_bytes", &self.pinned_bytes()).finish_non_exhaustive()
+    }
+}
+
+/// No critical section leaves its data half changed, so a panic in one poisons nothing.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn random() -> Result<u64> {
+    let mut bytes: [u8; 8] = [0; 8];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(|cause| Error::io("cannot get random bytes", cause))?;
+    Ok(u64::from_le_bytes(bytes))
+}

@@ -1,11 +1,22 @@
 //! Owners of the libraries' objects. Each keeps alive what its object was made from.
 
+mod cm;
+mod completions;
 mod context;
+mod domain;
+mod events;
+mod queue_pair;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
+use std::ptr::NonNull;
 
+pub(crate) use self::cm::{CmChannel, CmEvent, CmId};
+pub(crate) use self::completions::{CompletionQueue, status_text};
 pub(crate) use self::context::{Context, DeviceList};
+pub(crate) use self::domain::{Domain, Pages, Registration};
+pub(crate) use self::events::Pump;
+pub(crate) use self::queue_pair::{AddressHandle, Batch, QueuePair, Request, Shape};
 
 /// The outcome of a call that returns an error number. Some providers negate it, or return -1 and
 /// set `errno`.
@@ -22,4 +33,17 @@ fn status(code: c_int) -> io::Result<()> {
 unsafe fn string(text: *const c_char) -> String {
     // SAFETY: the caller vouches for it.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+/// The outcome of a call that returns null and sets `errno` on failure.
+fn made<T>(raw: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(raw).ok_or_else(io::Error::last_os_error)
+}
+
+/// Logs a failed destructor. That happens when the device has been removed, which has already cut
+/// it off from this process's memory.
+fn destroyed(what: &str, code: c_int) {
+    if let Err(cause) = status(code) {
+        tracing::warn!(%cause, "cannot destroy {what}");
+    }
 }

@@ -97,5 +97,4 @@ library! {
     fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
     fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
     fn rdma_establish(*mut rdma_cm_id) -> c_int;
-    fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
 }

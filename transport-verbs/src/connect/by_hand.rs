@@ -1,0 +1,60 @@
+//! Connects queue pairs by swapping their numbers, on RoCE and InfiniBand.
+
+use std::sync::Arc;
+
+use tagwire_runtime::Result;
+
+use super::wire::{self, End, NUMBER_MASK};
+use super::{Line, Path, go_ahead};
+use crate::ibv::QueuePair;
+use crate::{random, sys};
+
+/// Each state, and the attributes that entering it requires.
+const STEPS: [(sys::ibv_qp_state, u32); 3] = [
+    (sys::IBV_QPS_INIT, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS),
+    (
+        sys::IBV_QPS_RTR,
+        sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER,
+    ),
+    (
+        sys::IBV_QPS_RTS,
+        sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY
+            | sys::IBV_QP_TIMEOUT,
+    ),
+];
+
+/// When this returns to the initiator, the queue pairs of both sides are ready.
+pub(super) async fn connect(
+    path: &Arc<Path>,
+    line: &mut impl Line,
+    pairs: &Arc<Vec<QueuePair>>,
+) -> Result<()> {
+    // Numbers are used again, so a random start keeps late packets of an old pair out of a new one.
+    let end = |pair: &QueuePair| Ok(End { number: pair.number, secret: random()? as u32 });
+    let ours: Vec<End> = pairs.iter().map(end).collect::<Result<_>>()?;
+    line.send(wire::encode(&ours)).await?;
+    let theirs: Vec<End> = wire::decode(&line.recv().await?, ours.len()..=ours.len())?;
+
+    let (pairs, common) = (Arc::clone(pairs), path.attributes());
+    let raise = move || {
+        for ((pair, ours), theirs) in pairs.iter().zip(ours).zip(theirs) {
+            let mut to: sys::ibv_qp_attr = common;
+            to.dest_qp_num = theirs.number;
+            (to.sq_psn, to.rq_psn) = (ours.secret & NUMBER_MASK, theirs.secret & NUMBER_MASK);
+            for (qp_state, mask) in STEPS {
+                pair.modify(sys::ibv_qp_attr { qp_state, ..to }, sys::IBV_QP_STATE | mask)?;
+            }
+        }
+        Ok(())
+    };
+    path.host.blocking(raise).await?;
+    if path.initiator { go_ahead(line).await } else { line.send(Vec::new()).await }
+}

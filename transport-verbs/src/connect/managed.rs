@@ -1,0 +1,172 @@
+//! Connects queue pairs through rdma_cm: always on iWARP, and elsewhere when asked.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures::future::{Either, select};
+use tagwire_runtime::{Error, ErrorKind, Result};
+
+use super::path::RETRIES;
+use super::wire::{self, Invitation};
+use super::{Line, Path};
+use crate::ibv::{CmChannel, CmEvent, CmId, QueuePair};
+use crate::inventory::GidType;
+use crate::{random, sys};
+
+/// The next event about `id`. The peer says nothing meanwhile, unless it gives up.
+async fn next(channel: &Arc<CmChannel>, line: &mut impl Line, id: &CmId) -> Result<CmEvent> {
+    loop {
+        match select(pin!(channel.event()), pin!(line.recv())).await {
+            Either::Left((Ok(event), _)) if !event.is_about(id) => {}
+            Either::Left((event, _)) => return event,
+            Either::Right((message, _)) => {
+                return Err(message
+                    .err()
+                    .unwrap_or_else(|| wire::violation("a message out of turn")));
+            }
+        }
+    }
+}
+
+/// Moves `pair` through `states`, along rdma_cm's path but with the link's own settings.
+fn raise(path: &Path, pair: &QueuePair, id: &CmId, states: &[sys::ibv_qp_state]) -> Result<()> {
+    let (ours, config) = (path.attributes(), &path.host.config);
+    for &state in states {
+        let (found, mask) = id.attributes(state)?;
+        let mut to: sys::ibv_qp_attr = sys::ibv_qp_attr {
+            qp_state: state,
+            port_num: found.port_num,
+            pkey_index: found.pkey_index,
+            dest_qp_num: found.dest_qp_num,
+            sq_psn: found.sq_psn,
+            rq_psn: found.rq_psn,
+            path_mtu: found.path_mtu.min(ours.path_mtu),
+            ah_attr: found.ah_attr,
+            ..ours
+        };
+        to.ah_attr.sl = config.service_level().unwrap_or(found.ah_attr.sl);
+        to.ah_attr.grh.traffic_class =
+            config.traffic_class().unwrap_or(to.ah_attr.grh.traffic_class);
+        if matches!(path.peer.gid_type, GidType::RoceV1 | GidType::RoceV2) {
+            // rdma_cm has its own idea of the RoCE version, and the two sides have agreed on one.
+            to.ah_attr.grh.sgid_index = path.local.gid_index;
+        }
+        // iWARP's connection manager does the last step itself.
+        if mask != 0 {
+            pair.modify(to, mask)?;
+        }
+    }
+    Ok(())
+}
+
+fn terms(path: &Path, pair: &QueuePair) -> sys::rdma_conn_param {
+    sys::rdma_conn_param {
+        responder_resources: path.terms.reads as u8,
+        initiator_depth: path.terms.reads as u8,
+        retry_count: RETRIES,
+        rnr_retry_count: RETRIES,
+        qp_num: pair.number,
+        ..Default::default()
+    }
+}
+
+/// A queue pair's number means something else on another device.
+fn check_device(path: &Path, id: &CmId) -> Result<()> {
+    let (bound, chosen) = (id.device().unwrap_or_default(), path.device.name());
+    (bound == chosen).then_some(()).ok_or_else(|| {
+        let text: String =
+            format!("rdma_cm took {bound:?} for {chosen}'s address; name that device");
+        Error::new(ErrorKind::Unavailable, text)
+    })
+}
+
+/// Runs a `step` that may block on the pair at index `at`, which has its identifier by now.
+async fn step(
+    path: &Arc<Path>,
+    pairs: &Arc<Vec<QueuePair>>,
+    at: usize,
+    step: impl FnOnce(&Path, &QueuePair, &CmId) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let (own, pairs) = (Arc::clone(path), Arc::clone(pairs));
+    let call =
+        move || step(&own, &pairs[at], pairs[at].connection.get().expect("set by the caller"));
+    path.host.blocking(call).await
+}
+
+pub(super) async fn connect(
+    path: &Arc<Path>,
+    channel: &Arc<CmChannel>,
+    line: &mut impl Line,
+    pairs: &Arc<Vec<QueuePair>>,
+) -> Result<()> {
+    let Invitation { port, token } = wire::decode_one(&line.recv().await?)?;
+    let local: SocketAddr = path.socket_address(&path.local.candidate, 0)?;
+    let peer: SocketAddr = path.socket_address(&path.peer, port)?;
+    for (at, pair) in pairs.iter().enumerate() {
+        let id: CmId = CmId::new(channel, path.host.config.traffic_class())?;
+        let id: &CmId = pair.connection.get_or_init(|| id);
+        id.resolve_address(local, peer)?;
+        loop {
+            let event: CmEvent = next(channel, line, id).await?;
+            match event.kind {
+                sys::RDMA_CM_EVENT_ADDR_RESOLVED => {
+                    check_device(path, id)?;
+                    id.resolve_route()?;
+                }
+                sys::RDMA_CM_EVENT_ROUTE_RESOLVED => {
+                    let request = move |path: &Path, pair: &QueuePair, id: &CmId| {
+                        raise(path, pair, id, &[sys::IBV_QPS_INIT])?;
+                        id.connect(terms(path, pair), &token.to_le_bytes())
+                    };
+                    step(path, pairs, at, request).await?;
+                }
+                sys::RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                    let finish = |path: &Path, pair: &QueuePair, id: &CmId| {
+                        raise(path, pair, id, &[sys::IBV_QPS_RTR, sys::IBV_QPS_RTS])?;
+                        id.establish()
+                    };
+                    break step(path, pairs, at, finish).await?;
+                }
+                sys::RDMA_CM_EVENT_ESTABLISHED => break,
+                _ => return Err(event.error(peer)),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Listens for just as long as it takes. The initiator asks for one pair after another.
+pub(super) async fn accept(
+    path: &Arc<Path>,
+    channel: &Arc<CmChannel>,
+    line: &mut impl Line,
+    pairs: &Arc<Vec<QueuePair>>,
+) -> Result<()> {
+    let local: SocketAddr = path.socket_address(&path.local.candidate, 0)?;
+    let (events, class) = (Arc::clone(channel), path.host.config.traffic_class());
+    let listen = move || {
+        let listener: CmId = CmId::new(&events, class)?;
+        Ok((listener.listen(local)?, listener))
+    };
+    let (port, listener) = path.host.blocking(listen).await?;
+    let token: u64 = random()?;
+    line.send(wire::encode(&[Invitation { port, token }])).await?;
+    for (at, pair) in pairs.iter().enumerate() {
+        let id: CmId = loop {
+            let event: CmEvent = next(channel, line, &listener).await?;
+            match event.request {
+                Some((id, data)) if data.starts_with(&token.to_le_bytes()) => break id,
+                Some(_) => tracing::warn!(%local, port, "refused a stranger's rdma_cm request"),
+                None => return Err(event.error(path.socket_address(&path.peer, 0)?)),
+            }
+        };
+        check_device(path, pair.connection.get_or_init(|| id))?;
+        let answer = |path: &Path, pair: &QueuePair, id: &CmId| {
+            raise(path, pair, id, &[sys::IBV_QPS_INIT, sys::IBV_QPS_RTR, sys::IBV_QPS_RTS])?;
+            id.accept(terms(path, pair))
+        };
+        step(path, pairs, at, answer).await?;
+    }
+    Ok(())
+}

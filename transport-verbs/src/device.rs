@@ -1,0 +1,112 @@
+//! A device as one worker has opened it.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use tagwire_runtime::Result;
+use tokio::runtime::{self, Handle};
+
+use crate::host::Host;
+use crate::ibv::{Context, Domain, Pages, Pump, Request};
+use crate::limits::Limits;
+use crate::memory::memlock::Need;
+use crate::memory::{Grants, PinTable, Pool};
+use crate::{lock, random, sys};
+
+const SIW_VENDOR: u32 = 0x62_6d74;
+
+pub(crate) struct Device {
+    /// A random number by which keys name this device of this worker.
+    pub(crate) identity: u64,
+    pub(crate) limits: Limits,
+    pub(crate) pins: PinTable,
+    pub(crate) grants: Grants,
+    /// Stages what completes without the peer's process: sends, writes and reads.
+    pub(crate) outgoing: Arc<Pool>,
+    /// Stages receives. They wait for the peer's sends, so they must not take those sends' chunks.
+    pub(crate) incoming: Arc<Pool>,
+    /// Stages reads on iWARP, where the peer needs the right to write their destination.
+    pub(crate) landing: Arc<Pool>,
+    /// The bytes by which the streams of its links have grown.
+    pub(crate) growth: AtomicUsize,
+    /// On iWARP, the destination of reads that move no bytes.
+    sink: OnceLock<Pages>,
+    pumps: Mutex<Vec<(runtime::Id, Arc<Pump>)>>,
+    pub(crate) domain: Arc<Domain>,
+}
+
+const LANDING: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
+
+impl Device {
+    pub(crate) fn new(context: Context, pinned: &Arc<AtomicU64>, strict: bool) -> Result<Self> {
+        let limits: Limits = Limits::of(&context.attributes);
+        let domain: Arc<Domain> = Arc::new(Domain::new(context, Arc::clone(pinned))?);
+        Ok(Self {
+            identity: random()?,
+            limits: if strict { limits.strict() } else { limits },
+            pins: PinTable::default(),
+            grants: Grants::default(),
+            outgoing: Pool::new(&domain, sys::IBV_ACCESS_LOCAL_WRITE),
+            incoming: Pool::new(&domain, sys::IBV_ACCESS_LOCAL_WRITE),
+            landing: Pool::new(&domain, LANDING),
+            growth: AtomicUsize::new(0),
+            sink: OnceLock::new(),
+            pumps: Mutex::default(),
+            domain,
+        })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.domain.context.name
+    }
+
+    #[inline]
+    pub(crate) fn is_iwarp(&self) -> bool {
+        self.domain.context.iwarp
+    }
+
+    pub(crate) fn is_siw(&self) -> bool {
+        self.domain.context.attributes.vendor_id == SIW_VENDOR
+    }
+
+    pub(crate) fn is_up(&self, port: u8) -> bool {
+        self.domain.context.port(port).is_ok_and(|port| port.state >= sys::IBV_PORT_ACTIVE)
+    }
+
+    /// Pins what all links share, so that none can run out of it later.
+    pub(crate) fn prime(&self) -> Result<()> {
+        self.outgoing.prime()?;
+        self.incoming.prime()?;
+        if self.is_iwarp() && self.sink.get().is_none() {
+            self.landing.prime()?;
+            let sink: Pages = Pages::new(&self.domain, 4096, LANDING, Need::Essential)?;
+            self.sink.get_or_init(|| sink);
+        }
+        Ok(())
+    }
+
+    /// A request that moves nothing, needs no key or receive, and completes when the peer's device
+    /// has all that was posted before it. On iWARP only a read is ever answered.
+    pub(crate) fn fence(&self, id: u64) -> Request {
+        let entry: Option<sys::ibv_sge> = self.sink.get().map(|sink| sink.entry(0, 0));
+        // No device checks the key of an empty request, but some iWARP ones reject the key 0.
+        let request: Request =
+            Request::send(id, Default::default()).one_sided(!self.is_iwarp(), 0, 1);
+        Request { entry, signalled: true, ..request }
+    }
+
+    /// The task that reads the device's events on the current runtime.
+    pub(crate) fn pump(&self, host: &Arc<Host>) -> Result<Arc<Pump>> {
+        let here: runtime::Id = Handle::current().id();
+        let mut pumps = lock(&self.pumps);
+        pumps.retain(|(_, pump)| pump.is_running());
+        if let Some((_, pump)) = pumps.iter().find(|(runtime, _)| *runtime == here) {
+            return Ok(Arc::clone(pump));
+        }
+        let (host, identity) = (Arc::downgrade(host), self.identity);
+        let on_down = move || host.upgrade().into_iter().for_each(|host| host.let_go(identity));
+        let pump: Arc<Pump> = Arc::new(Pump::start(&self.domain, on_down)?);
+        pumps.push((here, Arc::clone(&pump)));
+        Ok(pump)
+    }
+}

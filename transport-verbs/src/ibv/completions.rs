@@ -1,0 +1,112 @@
+//! A completion queue.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::task::Waker;
+
+use tagwire_runtime::{Error, ErrorKind, Result};
+
+use super::events::Signal;
+use super::{Domain, destroyed, made, status, string};
+use crate::sys::{self, Ibverbs};
+
+/// A completion queue whose events wake one task.
+pub(crate) struct CompletionQueue {
+    pub(super) raw: NonNull<sys::ibv_cq>,
+    signal: Arc<Signal>,
+    /// The signal's place among the domain's watchers.
+    key: usize,
+    pub(super) domain: Arc<Domain>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    pub(crate) fn new(domain: &Arc<Domain>, entries: u32) -> Result<Arc<Self>> {
+        let (key, signal) = domain.watchers.add();
+        let context = &domain.context;
+        // SAFETY: the domain keeps the context and channel alive. The key is never followed.
+        let raw = made(unsafe {
+            let (device, channel) = (context.raw.as_ptr(), domain.channel.as_ptr());
+            // Spreads the interrupts of many queues over the device's vectors.
+            let vector: i32 = key as i32 % (*device).num_comp_vectors.max(1);
+            let key = std::ptr::without_provenance_mut(key);
+            (context.api.ibv_create_cq)(device, entries as i32, key, channel, vector)
+        });
+        match raw {
+            Ok(raw) => Ok(Arc::new(Self { raw, signal, key, domain: Arc::clone(domain) })),
+            Err(cause) => {
+                domain.watchers.remove(key);
+                Err(domain.shortage("create a completion queue", cause))
+            }
+        }
+    }
+
+    /// Takes as many completions as there are and `room` holds.
+    #[inline]
+    pub(crate) fn poll<'a>(&self, room: &'a mut [sys::ibv_wc]) -> Result<&'a [sys::ibv_wc]> {
+        // SAFETY: the queue is alive, and the call writes no more entries than there is room for.
+        let count: i32 = unsafe {
+            let poll =
+                (*self.domain.context.raw.as_ptr()).ops.poll_cq.expect("every provider polls");
+            poll(self.raw.as_ptr(), room.len() as i32, room.as_mut_ptr())
+        };
+        let Ok(count) = usize::try_from(count) else {
+            let text: String = format!("cannot poll {} for completions", self.domain.context.name);
+            return Err(Error::new(ErrorKind::Io, text));
+        };
+        Ok(&room[..count])
+    }
+
+    /// Has `waker` woken by the next event.
+    #[inline]
+    pub(crate) fn register(&self, waker: &Waker) {
+        self.signal.waker.register(waker);
+    }
+
+    /// Whether an event has been asked for, and has not woken the task yet.
+    #[inline]
+    pub(crate) fn is_armed(&self) -> bool {
+        self.signal.is_armed()
+    }
+
+    /// Asks for an event, unless that is done. Only later completions cause one, so poll again.
+    pub(crate) fn arm(&self) -> Result<()> {
+        if !self.domain.watchers.expect(&self.signal) {
+            return Ok(());
+        }
+        let context = &self.domain.context;
+        // SAFETY: the queue is alive.
+        status(unsafe {
+            let arm = (*context.raw.as_ptr()).ops.req_notify_cq.expect("every provider notifies");
+            arm(self.raw.as_ptr(), 0)
+        })
+        .map_err(|cause| context.error("ask for a completion event", cause))
+    }
+
+    /// Fails once the device has reported that the queue or its queue pairs are broken.
+    #[inline]
+    pub(crate) fn health(&self) -> Result<()> {
+        self.signal.fault.get().map_or(Ok(()), |fault| Err(fault.clone()))
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: queue pairs keep the queue alive, so none is left. The call waits for events that
+        // are unacknowledged, which none is for longer than a moment.
+        let code = unsafe { (self.domain.context.api.ibv_destroy_cq)(self.raw.as_ptr()) };
+        destroyed("a completion queue", code);
+        self.domain.watchers.remove(self.key);
+    }
+}
+
+/// The library's words for a completion's status.
+pub(crate) fn status_text(status: sys::ibv_wc_status) -> String {
+    // SAFETY: the call returns a static string for any value.
+    let text = Ibverbs::load().map(|api| unsafe { string((api.ibv_wc_status_str)(status)) });
+    text.unwrap_or_default()
+}

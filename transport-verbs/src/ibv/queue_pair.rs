@@ -1,0 +1,252 @@
+//! A queue pair, and the work requests posted to it.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use tagwire_runtime::Result;
+
+use super::{CmId, CompletionQueue, Domain, destroyed, made, status};
+use crate::sys;
+
+/// What kind of queue pair to make. Its work requests have one entry at most.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) kind: sys::ibv_qp_type,
+    pub(crate) sends: u32,
+    pub(crate) receives: u32,
+    /// The most bytes inline. The device may allow fewer.
+    pub(crate) inline: u32,
+    /// Whether an asynchronous error on it is a fault of its receive completion queue.
+    pub(crate) vital: bool,
+}
+
+/// When its drop returns, the device is done with all of its work requests.
+pub(crate) struct QueuePair {
+    raw: NonNull<sys::ibv_qp>,
+    pub(crate) number: u32,
+    pub(crate) shape: Shape,
+    /// Its connection, if rdma_cm made that. It must outlive the queue pair.
+    pub(crate) connection: OnceLock<CmId>,
+    queues: [Arc<CompletionQueue>; 2],
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for QueuePair {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for QueuePair {}
+
+impl QueuePair {
+    pub(crate) fn new(
+        sent: &Arc<CompletionQueue>,
+        received: &Arc<CompletionQueue>,
+        mut shape: Shape,
+    ) -> Result<Self> {
+        let domain: &Domain = &sent.domain;
+        let raw: NonNull<sys::ibv_qp> = loop {
+            let mut attributes: sys::ibv_qp_init_attr = sys::ibv_qp_init_attr {
+                qp_context: std::ptr::without_provenance_mut(shape.vital.into()),
+                send_cq: sent.raw.as_ptr(),
+                recv_cq: received.raw.as_ptr(),
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: shape.sends,
+                    max_recv_wr: shape.receives,
+                    max_send_sge: 1,
+                    max_recv_sge: 1,
+                    max_inline_data: shape.inline,
+                },
+                qp_type: shape.kind,
+                ..Default::default()
+            };
+            let create = domain.context.api.ibv_create_qp;
+            // SAFETY: the domain and both queues are alive.
+            match made(unsafe { create(domain.raw.as_ptr(), &mut attributes) }) {
+                Ok(raw) => {
+                    shape.inline = shape.inline.min(attributes.cap.max_inline_data);
+                    break raw;
+                }
+                // No query gives the inline limit, and providers differ in how they refuse it.
+                Err(_) if shape.inline > 0 => shape.inline = (shape.inline * 2 / 3) & !15,
+                Err(cause) => return Err(domain.shortage("create a queue pair", cause)),
+            }
+        };
+        // SAFETY: the queue pair is alive.
+        let number: u32 = unsafe { (*raw.as_ptr()).qp_num };
+        let queues = [Arc::clone(sent), Arc::clone(received)];
+        Ok(Self { raw, number, shape, connection: OnceLock::new(), queues })
+    }
+
+    fn domain(&self) -> &Domain {
+        &self.queues[0].domain
+    }
+
+    /// Changes the attributes in `mask`. On RoCE, setting an address may block to resolve it.
+    pub(crate) fn modify(&self, mut to: sys::ibv_qp_attr, mask: u32) -> Result<()> {
+        let context = &self.domain().context;
+        // SAFETY: the queue pair is alive.
+        status(unsafe { (context.api.ibv_modify_qp)(self.raw.as_ptr(), &mut to, mask as i32) })
+            .map_err(|cause| match mask & sys::IBV_QP_AV {
+                0 => context.error("set up a queue pair", cause),
+                _ => context.error("reach the peer's RDMA address", cause),
+            })
+    }
+
+    /// # Safety
+    /// The entry's memory must be registered for writing, and stay so, untouched, until the receive
+    /// completes or the queue pair is dropped.
+    #[inline]
+    pub(crate) unsafe fn receive(&self, id: u64, mut entry: sys::ibv_sge) -> Result<()> {
+        let context = &self.domain().context;
+        let mut request: sys::ibv_recv_wr = sys::ibv_recv_wr {
+            wr_id: id,
+            next: std::ptr::null_mut(),
+            sg_list: &mut entry,
+            num_sge: 1,
+        };
+        // SAFETY: the queue pair is alive, and the caller vouches for the memory.
+        status(unsafe {
+            let post = (*context.raw.as_ptr()).ops.post_recv.expect("every provider receives");
+            post(self.raw.as_ptr(), &mut request, &mut std::ptr::null_mut())
+        })
+        .map_err(|cause| context.error("post a receive", cause))
+    }
+
+    /// Posts the batch as one chain, and empties it.
+    ///
+    /// # Safety
+    /// Each entry's memory must be valid now if it is inline. Otherwise it must be registered, and
+    /// stay so until this or a later request completes or the queue pair is dropped. The same goes
+    /// for an address handle.
+    #[inline]
+    pub(crate) unsafe fn post(&self, batch: &mut Batch) -> Result<()> {
+        let count: usize = batch.requests.len();
+        if count == 0 {
+            return Ok(());
+        }
+        let context = &self.domain().context;
+        let (first, entries) = (batch.requests.as_mut_ptr(), batch.entries.as_mut_ptr());
+        // SAFETY: both vectors have `count` items, and the caller vouches for what they name.
+        let code: i32 = unsafe {
+            for at in 0..count {
+                (*first.add(at)).sg_list = entries.add(at);
+                if at + 1 < count {
+                    (*first.add(at)).next = first.add(at + 1);
+                }
+            }
+            let post = (*context.raw.as_ptr()).ops.post_send.expect("every provider sends");
+            post(self.raw.as_ptr(), first, &mut std::ptr::null_mut())
+        };
+        batch.posted += count as u64;
+        batch.requests.clear();
+        batch.entries.clear();
+        status(code).map_err(|cause| context.error("post a work request", cause))
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner.
+        let code = unsafe { (self.domain().context.api.ibv_destroy_qp)(self.raw.as_ptr()) };
+        destroyed("a queue pair", code);
+    }
+}
+
+/// A work request for a send queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    pub(crate) id: u64,
+    pub(crate) opcode: sys::ibv_wr_opcode,
+    /// `None` for no bytes, since mlx4 reads an empty entry as 2 GiB.
+    pub(crate) entry: Option<sys::ibv_sge>,
+    pub(crate) inline: bool,
+    pub(crate) signalled: bool,
+    pub(crate) target: sys::ibv_send_wr__bindgen_ty_2,
+}
+
+impl Request {
+    #[inline]
+    pub(crate) fn send(id: u64, entry: sys::ibv_sge) -> Self {
+        let (opcode, target) = (sys::IBV_WR_SEND, Default::default());
+        Self { id, opcode, entry: Some(entry), inline: false, signalled: false, target }
+    }
+
+    /// The same request as an RDMA write or read.
+    #[inline]
+    pub(crate) fn one_sided(mut self, write: bool, address: u64, rkey: u32) -> Self {
+        self.opcode = if write { sys::IBV_WR_RDMA_WRITE } else { sys::IBV_WR_RDMA_READ };
+        self.target.rdma.remote_addr = address;
+        self.target.rdma.rkey = rkey;
+        self
+    }
+
+    /// The same request as a datagram.
+    #[inline]
+    pub(crate) fn addressed(mut self, handle: &AddressHandle, number: u32, qkey: u32) -> Self {
+        self.target.ud.ah = handle.raw.as_ptr();
+        self.target.ud.remote_qpn = number;
+        self.target.ud.remote_qkey = qkey;
+        self
+    }
+}
+
+/// Work requests that will be posted together.
+#[derive(Default)]
+pub(crate) struct Batch {
+    requests: Vec<sys::ibv_send_wr>,
+    entries: Vec<sys::ibv_sge>,
+    /// How many have been posted from it.
+    pub(crate) posted: u64,
+}
+
+// SAFETY: the pointers in a request are followed only while it is posted.
+unsafe impl Send for Batch {}
+
+impl Batch {
+    #[inline]
+    pub(crate) fn push(&mut self, request: Request) {
+        self.entries.push(request.entry.unwrap_or_default());
+        self.requests.push(sys::ibv_send_wr {
+            wr_id: request.id,
+            num_sge: request.entry.is_some().into(),
+            opcode: request.opcode,
+            send_flags: (u32::from(request.inline) * sys::IBV_SEND_INLINE)
+                | (u32::from(request.signalled) * sys::IBV_SEND_SIGNALED),
+            wr: request.target,
+            ..Default::default()
+        });
+    }
+
+    /// Asks for a completion of the last request.
+    #[inline]
+    pub(crate) fn signal_last(&mut self) {
+        if let Some(last) = self.requests.last_mut() {
+            last.send_flags |= sys::IBV_SEND_SIGNALED;
+        }
+    }
+}
+
+/// Where datagrams go.
+pub(crate) struct AddressHandle {
+    raw: NonNull<sys::ibv_ah>,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for AddressHandle {}
+
+impl AddressHandle {
+    pub(crate) fn new(domain: &Arc<Domain>, mut vector: sys::ibv_ah_attr) -> Result<Self> {
+        let context = &domain.context;
+        // SAFETY: the domain is alive.
+        let raw = made(unsafe { (context.api.ibv_create_ah)(domain.raw.as_ptr(), &mut vector) })
+            .map_err(|cause| context.error("reach the peer's RDMA address", cause))?;
+        Ok(Self { raw, domain: Arc::clone(domain) })
+    }
+}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner.
+        let code = unsafe { (self.domain.context.api.ibv_destroy_ah)(self.raw.as_ptr()) };
+        destroyed("an address handle", code);
+    }
+}

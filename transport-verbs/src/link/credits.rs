@@ -1,0 +1,161 @@
+//! The stream's flow control: a message is sent only into a receive that is known to be posted.
+//!
+//! Credits travel in messages, which themselves take a credit. So the last credit is kept for a
+//! message that returns some, and the two sides can never both be left without.
+
+use tagwire_runtime::Result;
+
+use crate::connect::wire::violation;
+
+/// With fewer receives, messages that only return credit would answer each other for ever.
+pub(crate) const LEAST_WINDOW: u32 = 3;
+/// The largest `receive_depth`.
+const MOST_CREDITS: u32 = 16_384;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Credits {
+    /// The peer's receives that this side may fill.
+    held: u32,
+    /// This side's receives that the peer has not been told of.
+    owed: u32,
+    /// This side's receives, posted or not.
+    window: u32,
+}
+
+impl Credits {
+    pub(super) fn new(window: u32, peers_window: u32) -> Self {
+        Self { held: peers_window, owed: 0, window }
+    }
+
+    pub(super) fn window(&self) -> u32 {
+        self.window
+    }
+
+    /// A receive was posted again.
+    #[inline]
+    pub(super) fn reposted(&mut self) {
+        self.owed += 1;
+    }
+
+    /// `count` receives were posted for the first time.
+    pub(super) fn widened(&mut self, count: u32) {
+        self.window += count;
+        self.owed += count;
+    }
+
+    /// A message brought `count` credits.
+    #[inline]
+    pub(super) fn granted(&mut self, count: u16) -> Result<()> {
+        self.held += u32::from(count);
+        (self.held <= MOST_CREDITS).then_some(()).ok_or_else(|| violation("too much credit"))
+    }
+
+    #[inline]
+    pub(super) fn can_send(&self) -> bool {
+        self.held > 1 || (self.held == 1 && self.owed > 0)
+    }
+
+    /// Whether so much is owed that it is worth a message of its own.
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        self.owed >= (self.window / 2).max(2)
+    }
+
+    /// Pays for a message, and returns the credits that it is to carry.
+    #[inline]
+    pub(super) fn spend(&mut self) -> u16 {
+        self.held -= 1;
+        std::mem::take(&mut self.owed) as u16
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, VecDeque};
+
+    use super::*;
+
+    #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+    struct Side {
+        credits: Credits,
+        /// Messages of data that are still to be sent.
+        data: u32,
+        /// The credits in each message on its way to this side.
+        coming: VecDeque<u16>,
+        /// Messages that have arrived, and whose receives are not posted again yet.
+        unread: u32,
+    }
+
+    fn moves(sides: &[Side; 2]) -> Vec<[Side; 2]> {
+        let mut next = Vec::new();
+        for (me, peer) in [(0, 1), (1, 0)] {
+            let mut after = sides.clone();
+            if let Some(count) = after[me].coming.pop_front() {
+                after[me].credits.granted(count).unwrap();
+                after[me].unread += 1;
+                next.push(after);
+            }
+            if sides[me].unread > 0 {
+                let mut after = sides.clone();
+                after[me].unread -= 1;
+                after[me].credits.reposted();
+                next.push(after);
+            }
+            if sides[me].credits.can_send() && (sides[me].data > 0 || sides[me].credits.is_due()) {
+                let mut after = sides.clone();
+                after[me].data = after[me].data.saturating_sub(1);
+                let count = after[me].credits.spend();
+                after[peer].coming.push_back(count);
+                next.push(after);
+            }
+        }
+        next
+    }
+
+    /// Walks every order of events. `seen` holds whether a state's walk has ended.
+    fn explore(sides: [Side; 2], seen: &mut HashMap<[Side; 2], bool>) {
+        if let Some(&ended) = seen.get(&sides) {
+            return assert!(ended, "credits go round for ever: {sides:?}");
+        }
+        seen.insert(sides.clone(), false);
+        for side in &sides {
+            let filled = side.coming.len() as u32 + side.unread;
+            assert!(filled <= side.credits.window, "no receive was posted: {sides:?}");
+        }
+        let next = moves(&sides);
+        assert!(!next.is_empty() || sides.iter().all(|side| side.data == 0), "stuck: {sides:?}");
+        next.into_iter().for_each(|after| explore(after, seen));
+        seen.insert(sides, true);
+    }
+
+    #[test]
+    fn no_order_of_events_overruns_deadlocks_or_chatters() {
+        for (a, b) in [(3, 3), (3, 4), (4, 4), (3, 8), (5, 6)] {
+            let side = |own, peers| Side {
+                credits: Credits::new(own, peers),
+                data: 7,
+                coming: VecDeque::new(),
+                unread: 0,
+            };
+            explore([side(a, b), side(b, a)], &mut HashMap::new());
+        }
+    }
+
+    #[test]
+    fn a_ping_pong_needs_no_message_for_credit() {
+        let mut sides = [Credits::new(3, 3), Credits::new(3, 3)];
+        for turn in 0..100 {
+            assert!(sides[turn % 2].can_send());
+            let count = sides[turn % 2].spend();
+            let receiver = &mut sides[1 - turn % 2];
+            receiver.granted(count).unwrap();
+            receiver.reposted();
+            assert!(!receiver.is_due());
+        }
+    }
+
+    #[test]
+    fn a_peer_cannot_grant_without_limit() {
+        assert!(Credits::new(4, 4).granted(u16::MAX).is_err());
+    }
+}

@@ -1,0 +1,114 @@
+//! Shares out the locked-memory limit, so that buffers cannot take what connections need.
+
+use std::fmt;
+use std::sync::{LazyLock, Mutex};
+
+use rustix::process::Resource;
+use rustix::thread::CapabilitySet;
+use tagwire_runtime::{Error, ErrorKind, Result};
+
+use crate::lock;
+
+/// What memory is pinned for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Need {
+    /// A link cannot work without it. Only the kernel refuses this.
+    Essential,
+    /// It makes a link faster.
+    Speed,
+    /// It is the application's.
+    Buffer,
+}
+
+/// The bytes pinned for each [`Need`]. The limit is the process's, so this is too.
+static PINNED: Mutex<[u64; 3]> = Mutex::new([0; 3]);
+
+/// The bytes that the process may pin, if there is a limit.
+pub(crate) fn limit() -> Option<u64> {
+    // A capability counts for this only outside of user namespaces.
+    static OUTERMOST: LazyLock<bool> = LazyLock::new(|| {
+        let map = std::fs::read_to_string("/proc/self/uid_map");
+        map.map_or(true, |map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    });
+    let limit: u64 = rustix::process::getrlimit(Resource::Memlock).current?;
+    let held = rustix::thread::capabilities(None).map(|sets| sets.effective);
+    let exempt: bool = held.is_ok_and(|held| held.contains(CapabilitySet::IPC_LOCK)) && *OUTERMOST;
+    (!exempt).then_some(limit)
+}
+
+#[cold]
+pub(crate) fn exhausted(what: impl fmt::Display, limit: u64) -> Error {
+    let text: String = format!(
+        "{what}; the locked-memory limit (RLIMIT_MEMLOCK) is {} KiB: raise it with \
+         `ulimit -l unlimited`, LimitMEMLOCK=infinity under systemd or --ulimit memlock=-1 \
+         under Docker",
+        limit >> 10
+    );
+    Error::new(ErrorKind::Exhausted, text)
+}
+
+fn fits(pinned: &[u64; 3], bytes: u64, need: Need, limit: u64) -> bool {
+    let reserve: u64 = (limit / 2).min(512 << 20);
+    let share: u64 = match need {
+        Need::Essential => return true,
+        Need::Speed => reserve / 2,
+        Need::Buffer => limit - reserve,
+    };
+    pinned[need as usize] + bytes <= share
+        && pinned.iter().sum::<u64>() + bytes <= limit - reserve / 4
+}
+
+/// A part of the limit, given back on drop.
+pub(crate) struct Charge {
+    bytes: u64,
+    need: Need,
+}
+
+impl Charge {
+    pub(crate) fn new(bytes: usize, need: Need) -> Result<Self> {
+        let (bytes, limit) = (bytes as u64, limit());
+        let mut pinned = lock(&PINNED);
+        if let Some(limit) = limit.filter(|&limit| !fits(&pinned, bytes, need, limit)) {
+            let what = format_args!("cannot pin {bytes} bytes and leave enough for connections");
+            return Err(exhausted(what, limit));
+        }
+        pinned[need as usize] += bytes;
+        Ok(Self { bytes, need })
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        lock(&PINNED)[self.need as usize] -= self.bytes;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn buffers_and_speed_leave_a_quarter_of_a_small_limit() {
+        assert!(fits(&[0, 0, 0], 4 * MIB, Need::Buffer, 8 * MIB));
+        assert!(!fits(&[0, 0, 4 * MIB], 4096, Need::Buffer, 8 * MIB));
+        assert!(fits(&[MIB, 0, 4 * MIB], 2 * MIB, Need::Speed, 8 * MIB));
+        assert!(!fits(&[0, 2 * MIB, 0], 4096, Need::Speed, 8 * MIB));
+    }
+
+    #[test]
+    fn the_last_of_the_limit_is_for_connections() {
+        assert!(!fits(&[7 * MIB, 0, 0], 4096, Need::Buffer, 8 * MIB));
+        assert!(fits(&[7 * MIB, 0, 0], 4096, Need::Essential, 8 * MIB));
+    }
+
+    #[test]
+    fn most_of_a_large_limit_is_for_buffers() {
+        assert!(fits(&[0, 0, 0], 15_000 * MIB, Need::Buffer, 16_384 * MIB));
+    }
+}
