@@ -21,7 +21,7 @@
 //! ```
 //!
 //! Start at [`worker`], then see [`Worker`], [`Endpoint`] and [`Region`]. Each transport is a cargo
-//! feature, on by default: `shm`, `verbs` and `tcp`.
+//! feature, on by default: `shm`, `verbs` and `tcp`. The feature `tls` adds mutual TLS.
 
 #![forbid(unsafe_code)]
 

@@ -22,6 +22,8 @@ mod key;
 mod memory;
 mod protocol;
 mod tag;
+#[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
+mod tls;
 pub mod transport;
 
 pub use access::Access;
@@ -30,9 +32,11 @@ pub use api::{
     Region, Request, TagSink, TransportInfo, Word, Worker,
 };
 pub use bytes::Bytes;
-pub use config::{Config, ConfigBuilder, parse_duration, parse_size};
+pub use config::{Config, ConfigBuilder, TlsMode, parse_duration, parse_size};
 pub use counters::Counters;
 pub use error::{BufferError, Error, ErrorKind, Result};
 pub use key::Key;
 pub use memory::Buffer;
 pub use tag::{Filter, Tag};
+#[cfg(feature = "tls")]
+pub use {rustls, tls::Tls};

@@ -24,7 +24,7 @@ mod socket;
 mod writer;
 
 use tagwire_runtime::transport::{BoxFuture, Link, Setup, Transport};
-use tagwire_runtime::{Config, Result};
+use tagwire_runtime::{Config, Result, TlsMode};
 
 /// The transport `"shm"`.
 ///
@@ -41,8 +41,9 @@ pub struct Shm {
 
 impl Shm {
     /// Makes the transport, which holds nothing until it connects.
-    pub fn new(_config: &Config) -> Self {
-        Self { cross_process_copy: true }
+    pub fn new(config: &Config) -> Self {
+        // Encrypted data goes through the ring, so the peer has nothing to read in this process.
+        Self { cross_process_copy: config.tls_mode() != Some(TlsMode::Encrypt) }
     }
 
     /// Whether links may use `process_vm_readv`, in either direction. On by default. Turn it off

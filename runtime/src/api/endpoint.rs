@@ -26,6 +26,7 @@ pub(crate) struct Facts {
     pub(crate) peer: SocketAddr,
     pub(crate) peer_worker: u64,
     pub(crate) transport: TransportInfo,
+    pub(crate) certificate: Option<Box<[u8]>>,
 }
 
 pub(crate) struct Handle {
@@ -58,6 +59,11 @@ impl Endpoint {
     /// This side's address on that connection.
     pub fn local_addr(&self) -> SocketAddr {
         self.0.facts.local
+    }
+
+    /// The certificate, in DER, with which the peer authenticated itself. `None` without TLS.
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        self.0.facts.certificate.as_deref()
     }
 
     /// Which transport is in use, and why the better ones are not.

@@ -33,6 +33,13 @@ pub(super) async fn off_executor<T: Send + 'static>(
     }
 }
 
+impl Shared {
+    /// The transports that are shown the application's memory: none, if all data is encrypted.
+    fn memory_transports(&self) -> Transports {
+        if self.config.encrypts() { Transports::default() } else { self.transports.clone() }
+    }
+}
+
 impl Worker {
     /// A zeroed buffer that devices can use without a copy. Buffers of up to 128 MiB come from a
     /// pool and go back to it, still pinned.
@@ -45,10 +52,11 @@ impl Worker {
     pub async fn alloc(&self, len: usize) -> Result<Buffer> {
         let shared: Arc<Shared> = self.shared().clone();
         off_executor(len, move || {
+            let transports: Transports = shared.memory_transports();
             let special =
-                shared.transports.iter().find_map(|transport| transport.allocate(len).transpose());
+                transports.iter().find_map(|transport| transport.allocate(len).transpose());
             let buffer: Buffer = special.unwrap_or_else(|| shared.pool.zeroed(len))?;
-            if let Err(error) = buffer.block().backing.pin(&shared.transports) {
+            if let Err(error) = buffer.block().backing.pin(&transports) {
                 tracing::warn!(%error, len, "a buffer is not pinned, so its data is copied");
             }
             Ok(buffer)
@@ -63,7 +71,7 @@ impl Worker {
     pub async fn register(&self, buffer: impl Into<Buffer>) -> Result<Buffer, BufferError> {
         let buffer: Buffer = buffer.into();
         let (backing, transports): (Arc<Backing>, Transports) =
-            (buffer.block().backing.clone(), self.shared().transports.clone());
+            (buffer.block().backing.clone(), self.shared().memory_transports());
         match off_executor(buffer.len(), move || backing.pin(&transports)).await {
             Ok(()) => Ok(buffer),
             Err(error) => Err(BufferError::new(error, buffer)),
@@ -129,7 +137,7 @@ impl Worker {
         let shared: &Arc<Shared> = self.shared();
         let (witness, released) = oneshot::channel::<()>();
         let span: Span = span.witnessed(witness);
-        let (memory, transports): (Span, Transports) = (span.clone(), shared.transports.clone());
+        let (memory, transports): (Span, Transports) = (span.clone(), shared.memory_transports());
         let attempts: Vec<Result<Option<Box<dyn Exposure>>>> =
             off_executor(span.len(), move || {
                 let wanted = transports.iter().filter(|_| !memory.is_empty());

@@ -249,7 +249,7 @@ async fn welcome(
         tokio::time::sleep(GRACE).await;
         drop(crowded.wait_for(|&crowded| crowded).await);
     };
-    match select(pin!(hello::greet(&mut channel)), pin!(displaced)).await {
+    match select(pin!(hello::greet(&mut channel, &shared.config, None)), pin!(displaced)).await {
         Either::Left((greeted, _)) => greeted?,
         Either::Right(_) => {
             return Err(Error::new(

@@ -100,11 +100,12 @@ impl Worker {
     pub async fn connect(&self, address: impl ToSocketAddrs + Debug) -> Result<Endpoint> {
         let shared: &Arc<Shared> = self.shared();
         let patience: std::time::Duration = shared.config.connect_timeout();
+        let host: Option<String> = socket::host_name(&address);
         let socket: TcpStream = socket::dial(address, patience).await?;
         let mut channel: Channel = Channel::new(socket, true)?;
         let peer: std::net::SocketAddr = channel.peer;
         let hello = async {
-            hello::greet(&mut channel).await?;
+            hello::greet(&mut channel, &shared.config, host.as_deref()).await?;
             establish(shared, channel).await
         };
         let outcome = crate::connect::within(patience, hello)

@@ -1,10 +1,13 @@
 //! A worker's settings.
 
+mod security;
 mod text;
 mod units;
 
 use std::time::Duration;
 
+use security::Security;
+pub use security::TlsMode;
 pub use units::{parse_duration, parse_size};
 
 use crate::{Error, ErrorKind, Result};
@@ -42,6 +45,7 @@ pub struct Config {
     liveness: Option<Duration>,
     connect_timeout: Duration,
     spin: Duration,
+    security: Security,
 }
 
 impl Default for Config {
@@ -67,6 +71,7 @@ impl Default for Config {
             liveness: Some(Duration::from_secs(10)),
             connect_timeout: Duration::from_secs(10),
             spin: Duration::ZERO,
+            security: Security::default(),
         }
     }
 }
@@ -196,6 +201,7 @@ impl ConfigBuilder {
         within("liveness", config.liveness, moment..=year)?;
         within("connect_timeout", config.connect_timeout, moment..=year)?;
         within("spin", config.spin, Duration::ZERO..=Duration::from_secs(1))?;
+        config.security.check()?;
         if let Some(mtu) = config.mtu {
             const VALID: [u32; 5] = [256, 512, 1024, 2048, 4096];
             let nearest = VALID.into_iter().min_by_key(|valid| valid.abs_diff(mtu));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{ConfigBuilder, parse_duration, parse_size, unknown};
+use super::{ConfigBuilder, TlsMode, parse_duration, parse_size, unknown};
 use crate::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "TAGWIRE_";
@@ -30,6 +30,9 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("liveness", |b, v| Ok(b.liveness(duration_or_off(v)?))),
     ("connect_timeout", |b, v| Ok(b.connect_timeout(parse_duration(v)?))),
     ("spin", |b, v| Ok(b.spin(duration_or_off(v)?.unwrap_or_default()))),
+    ("tls", ConfigBuilder::tls_files),
+    ("tls_mode", |b, v| Ok(b.tls_mode(TlsMode::parse(v)?))),
+    ("tls_name", |b, v| Ok(b.tls_name(v))),
 ];
 
 impl ConfigBuilder {
@@ -133,6 +136,21 @@ mod tests {
         assert_eq!(config.liveness(), None);
         assert_eq!(config.spin(), Duration::from_micros(50));
         assert_eq!(config.gid_index(), None);
+    }
+
+    #[test]
+    fn asking_for_tls_never_gives_plain_text() {
+        let missing = if cfg!(feature = "tls") { "cannot read" } else { "feature \"tls\"" };
+        for (name, value, hint) in [
+            ("TAGWIRE_TLS", "/no/such/identity", missing),
+            ("TAGWIRE_TLS_MODE", "Encrypt", "set tls too"),
+            ("TAGWIRE_TLS_MODE", "auth", "\"authenticate\""),
+            ("TAGWIRE_TLS_NAME", "cluster.example", "set tls too"),
+        ] {
+            let error = read(&[(name, value)]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Config);
+            assert!(error.to_string().contains(hint), "{error}");
+        }
     }
 
     #[test]

@@ -2,15 +2,19 @@
 
 use std::net::SocketAddr;
 
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::tls::Session;
 use crate::{Error, ErrorKind, Result};
 
 /// The longest body of a note.
 const LONGEST: usize = 16 << 10;
 /// A note starts with its kind and the length of its body.
 const HEADER: usize = 3;
+/// A TLS record starts with five bytes, which end in the length of its body.
+const RECORD_HEADER: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Note {
@@ -20,14 +24,18 @@ pub(crate) enum Note {
     Failed = 4,
 }
 
-/// It never reads past a note, since what follows the last one belongs to the link.
+/// It never reads past a note, since what follows the last one belongs to the link. Under TLS
+/// a note ends with a record, and records are read one at a time.
 pub(crate) struct Channel {
     pub(crate) socket: TcpStream,
     pub(crate) initiator: bool,
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
+    /// Once there is one, all that is written and read goes through it.
+    pub(crate) session: Option<Session>,
     unsent: Vec<u8>,
     partial: Vec<u8>,
+    partial_record: Vec<u8>,
 }
 
 /// A listener on `[::]` sees IPv4 peers in IPv6 form.
@@ -45,16 +53,15 @@ impl Channel {
         socket.set_nodelay(true).map_err(broken)?;
         let local: SocketAddr = canonical(socket.local_addr().map_err(broken)?);
         let peer: SocketAddr = canonical(socket.peer_addr().map_err(broken)?);
-        Ok(Self { socket, initiator, local, peer, unsent: Vec::new(), partial: Vec::new() })
+        let (session, unsent, partial, partial_record) = Default::default();
+        Ok(Self { socket, initiator, local, peer, session, unsent, partial, partial_record })
     }
 
     pub(crate) async fn send(&mut self, note: Note, body: &[u8]) -> Result<()> {
         if body.len() > LONGEST {
             return Err(Error::too_large(body.len(), "the 16 KiB of a setup message"));
         }
-        self.unsent.push(note as u8);
-        self.unsent.extend_from_slice(&(body.len() as u16).to_le_bytes());
-        self.write(body).await
+        self.write(&[&[note as u8][..], &(body.len() as u16).to_le_bytes(), body].concat()).await
     }
 
     pub(crate) async fn recv(&mut self) -> Result<(Note, Vec<u8>)> {
@@ -69,7 +76,10 @@ impl Channel {
     }
 
     pub(crate) async fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.unsent.extend_from_slice(bytes);
+        match &mut self.session {
+            Some(session) => session.seal(bytes, &mut self.unsent)?,
+            None => self.unsent.extend_from_slice(bytes),
+        }
         while !self.unsent.is_empty() {
             let count: usize = self.socket.write(&self.unsent).await.map_err(broken)?;
             self.unsent.drain(..count);
@@ -84,12 +94,46 @@ impl Channel {
 
     async fn fill(&mut self, len: usize) -> Result<()> {
         while self.partial.len() < len {
-            let missing: u64 = (len - self.partial.len()) as u64;
-            let mut limited = (&mut self.socket).take(missing);
-            if limited.read_buf(&mut self.partial).await.map_err(broken)? == 0 {
-                return Err(Error::new(ErrorKind::PeerLost, "the peer hung up during the hello"));
+            let Some(session) = &mut self.session else {
+                return fill_from(&mut self.socket, &mut self.partial, len).await;
+            };
+            let taken: usize = session.take_plain(|plain| {
+                let count: usize = plain.len().min(len - self.partial.len());
+                self.partial.extend_from_slice(&plain[..count]);
+                count
+            })?;
+            if taken == 0 {
+                self.read_record().await?;
             }
         }
         Ok(())
     }
+
+    /// Gives the session the next TLS record. If it objects, the peer is sent its alert.
+    pub(crate) async fn read_record(&mut self) -> Result<()> {
+        let record: &mut Vec<u8> = &mut self.partial_record;
+        fill_from(&mut self.socket, record, RECORD_HEADER).await?;
+        let len: usize = usize::from(u16::from_be_bytes([record[3], record[4]]));
+        fill_from(&mut self.socket, record, RECORD_HEADER + len).await?;
+        let session: &mut Session = self.session.as_mut().expect("TLS has started");
+        let outcome: Result<()> = session.open_record(&std::mem::take(record), &mut self.unsent);
+        if outcome.is_err() {
+            // No waiting, so that a peer which does not read cannot turn the reason into a timeout.
+            // The rest of its flight is taken, since closing on unread bytes resets the connection.
+            let socket: SockRef<'_> = SockRef::from(&self.socket);
+            let _ = socket.send_with_flags(&std::mem::take(&mut self.unsent), libc::MSG_NOSIGNAL);
+            let _ = socket.recv(Vec::with_capacity(4 * LONGEST).spare_capacity_mut());
+        }
+        outcome
+    }
+}
+
+async fn fill_from(socket: &mut TcpStream, bytes: &mut Vec<u8>, len: usize) -> Result<()> {
+    while bytes.len() < len {
+        let missing: u64 = (len - bytes.len()) as u64;
+        if (&mut *socket).take(missing).read_buf(bytes).await.map_err(broken)? == 0 {
+            return Err(Error::new(ErrorKind::PeerLost, "the peer hung up during the hello"));
+        }
+    }
+    Ok(())
 }

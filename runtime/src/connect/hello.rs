@@ -4,15 +4,24 @@ use bytes::{Buf, BufMut};
 
 use super::channel::Channel;
 use crate::transport::printable;
-use crate::{Error, Result};
+use crate::{Config, Error, ErrorKind, Result, TlsMode, tls};
 
 const MAGIC: &[u8; 8] = b"tagwire\0";
 const VERSION: u16 = 1;
-const PLAIN: u8 = 0;
+/// By their byte in the preamble.
+const MODES: [Option<TlsMode>; 3] = [None, Some(TlsMode::Encrypt), Some(TlsMode::Authenticate)];
 
-/// Swaps preambles. The magic and the version come first in every version.
-pub(crate) async fn greet(channel: &mut Channel) -> Result<()> {
-    channel.write(&[&MAGIC[..], &VERSION.to_le_bytes(), &[PLAIN]].concat()).await?;
+/// Swaps preambles, and authenticates the peer if TLS is on. `host` is the name that was dialled.
+///
+/// The magic and the version come first in every version.
+pub(crate) async fn greet(
+    channel: &mut Channel,
+    config: &Config,
+    host: Option<&str>,
+) -> Result<()> {
+    let ours: Option<TlsMode> = config.tls_mode();
+    let mode: usize = MODES.iter().position(|mode| *mode == ours).expect("every mode is listed");
+    channel.write(&[&MAGIC[..], &VERSION.to_le_bytes(), &[mode as u8]].concat()).await?;
     // The first byte is checked alone, so that a short stray request is turned away at once.
     for expected in [&MAGIC[..1], &MAGIC[1..]] {
         if channel.read(expected.len()).await? != expected {
@@ -24,12 +33,32 @@ pub(crate) async fn greet(channel: &mut Channel) -> Result<()> {
         let text: String = format!(
             "the peer speaks wire version {version} and this side version {VERSION}; upgrade the older one"
         );
-        return Err(Error::new(crate::ErrorKind::Protocol, text));
+        return Err(Error::new(ErrorKind::Protocol, text));
     }
-    match channel.read(1).await?[0] {
-        PLAIN => Ok(()),
-        _ => Err(Error::new(crate::ErrorKind::Authentication, "the peer requires TLS")),
-    }
+    let refusal: String = match (ours, MODES.get(usize::from(channel.read(1).await?[0]))) {
+        (_, Some(&theirs)) if theirs == ours => {
+            let Some(tls) = config.tls() else { return Ok(()) };
+            return tls::authenticate(channel, tls, config, host).await;
+        }
+        (None, _) => {
+            "the peer requires TLS, and this side has no identity; set TAGWIRE_TLS here".into()
+        }
+        (_, Some(None)) => {
+            "this side requires TLS, and the peer has no identity; set TAGWIRE_TLS there".into()
+        }
+        (Some(ours), theirs) => format!(
+            "this side's tls_mode is {} and the peer's is {}; set the same on both",
+            ours.name(),
+            theirs.copied().flatten().map_or("unknown to this release", TlsMode::name)
+        ),
+    };
+    Err(Error::new(ErrorKind::Authentication, refusal))
+}
+
+/// All that the two preambles have agreed on, as one word.
+#[cfg(feature = "tls")]
+pub(crate) fn summary(config: &Config) -> String {
+    format!("tagwire/{VERSION}/{}", config.tls_mode().unwrap_or_default().name())
 }
 
 #[derive(Debug, PartialEq)]

@@ -12,6 +12,7 @@ use self::hello::Hello;
 use crate::api::Facts;
 use crate::driver::{self, Shared};
 use crate::protocol::Terms;
+use crate::tls::Session;
 use crate::transport::{Link, Properties, Setup, Transport};
 use crate::{Endpoint, Error, ErrorKind, Fallback, Result, TransportInfo};
 
@@ -29,10 +30,17 @@ pub(crate) async fn establish(shared: &Arc<Shared>, mut channel: Channel) -> Res
     };
 
     let mut setup: Setup = Setup::new(channel);
-    let (link, name, fallbacks) = choose(shared, &mut setup, &ours, &theirs).await?;
-    let (channel, socket_taken) = setup.finish();
+    let (mut link, name, fallbacks) = choose(shared, &mut setup, &ours, &theirs).await?;
+    let (mut channel, socket_taken) = setup.finish();
+    let session: Option<Session> = channel.session.take();
+    let certificate: Option<Box<[u8]>> =
+        session.as_ref().and_then(Session::peer_certificate).map(Box::from);
+    if let Some(session) = session.filter(|_| shared.config.encrypts()) {
+        link = session.wrap(link);
+    }
 
-    let Properties { eager_limit, piece_len, placement, details } = link.properties();
+    let Properties { eager_limit, piece_len, placement, mut details } = link.properties();
+    details.extend(shared.config.tls_mode().map(|mode| ("tls", mode.name().to_owned())));
     let transport: TransportInfo = TransportInfo { name, details, fallbacks };
     tracing::info!(%transport, "connected");
     let terms: Terms = Terms {
@@ -42,8 +50,13 @@ pub(crate) async fn establish(shared: &Arc<Shared>, mut channel: Channel) -> Res
         placement,
         max_message_len: theirs.max_message_len,
     };
-    let facts: Facts =
-        Facts { local: channel.local, peer: channel.peer, peer_worker: theirs.worker, transport };
+    let facts: Facts = Facts {
+        local: channel.local,
+        peer: channel.peer,
+        peer_worker: theirs.worker,
+        transport,
+        certificate,
+    };
     Ok(driver::start(shared, link, terms, facts, (!socket_taken).then_some(channel.socket)))
 }
 

@@ -30,6 +30,16 @@ async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>>
     }
 }
 
+/// The host in `"node2:7400"` or `("node2", 7400)`, for TLS to look for in a certificate. tokio's
+/// address trait is sealed, so the `Debug` form is the only way to it. With `None`, TLS looks for
+/// the IP address.
+pub(crate) fn host_name(address: &impl Debug) -> Option<String> {
+    let shown: String = format!("{address:?}");
+    let quoted: &str = shown.split('"').nth(1)?;
+    let host: &str = if shown.starts_with('(') { quoted } else { quoted.rsplit_once(':')?.0 };
+    Some(host.to_owned())
+}
+
 pub(crate) async fn bind(address: impl ToSocketAddrs + Debug) -> Result<TcpListener> {
     let mut failure: Option<Error> = None;
     for address in resolve(address).await? {
