@@ -33,6 +33,16 @@ impl Failure {
     }
 }
 
+/// A failed connect. If nobody answered, `remedy` replaces the library's more general advice.
+pub(crate) fn unreached(error: tagwire::Error, remedy: &str) -> Failure {
+    if !matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut) {
+        return error.into();
+    }
+    let text: String = error.to_string();
+    let cause: &str = text.split_once("; ").map_or(&text, |(cause, _)| cause);
+    Failure::run(format!("{cause}; {remedy}"))
+}
+
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self::Usage(text) | Self::Run(text)) = self;

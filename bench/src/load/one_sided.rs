@@ -11,10 +11,11 @@ use std::time::Instant;
 use bytes::Bytes;
 use futures::future::{MaybeDone, maybe_done, try_join_all};
 use tagwire::{Access, Buffer, Endpoint, Key, Message, Region};
+use tokio::task::coop;
 
 use super::pace::Pace;
 use super::{BACK, FORTH, Initiator, Job, confused, pack, unpack};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::session::plan::Operation;
 
 pub(super) struct Origin<'a> {
@@ -61,6 +62,7 @@ impl<'a> Origin<'a> {
             let began: Instant = Instant::now();
             start().await?;
             pace.timed(began, 1);
+            coop::consume_budget().await;
         }
         Ok(())
     }
@@ -162,6 +164,8 @@ impl<T, F: Future<Output = tagwire::Result<T>>> Window<F> {
         start: impl Fn() -> F,
     ) -> Poll<Result<()>> {
         loop {
+            // Operations that are always ready at once must not starve the link's driver.
+            ready!(coop::poll_proceed(cx)).made_progress();
             for _ in 0..pace.take(u64::MAX) {
                 let mut slot = self.spare.pop().unwrap_or_else(|| Box::pin(MaybeDone::Gone));
                 slot.set(maybe_done(start()));
@@ -204,7 +208,7 @@ pub(super) async fn respond(job: &Job) -> Result<()> {
         && operation != Operation::FetchAdd
     {
         let reason: &str = fallback.reason();
-        return Err(crate::failure::Failure::run(format!(
+        return Err(Failure::run(format!(
             "{link} cannot open {} bytes to the peer: {reason}",
             region.len()
         )));

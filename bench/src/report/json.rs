@@ -1,8 +1,11 @@
 //! The JSON that scripts read. Fields may be added within a version, but not changed or removed.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 
+use rustix::fs::{FlockOperation, flock};
 use serde::Serialize;
 
 use super::measurement::{Latency, Measurement, Span};
@@ -109,7 +112,17 @@ impl<'a, R: Serialize> Document<'a, R> {
 impl<R: Serialize, M: Serialize> Document<'_, R, M> {
     pub(crate) fn save(&self, path: &Path) -> Result<()> {
         let text: String = serde_json::to_string_pretty(self).expect("results have string keys");
-        std::fs::write(path, text + "\n").map_err(|cause| unwritable(path, cause))
+        let write = || {
+            let mut file: File = File::options().append(true).create(true).open(path)?;
+            if file.metadata()?.is_file() {
+                // A client and a server in one folder save under one name at one moment. A file
+                // system without locks is no reason to lose the results.
+                let _ = flock(&file, FlockOperation::LockExclusive);
+                file.set_len(0)?;
+            }
+            writeln!(file, "{text}")
+        };
+        write().map_err(|cause| unwritable(path, cause))
     }
 }
 

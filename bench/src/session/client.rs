@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tagwire::{Config, Endpoint, ErrorKind, Worker};
+use tagwire::{Config, Endpoint, Worker};
 use tokio::task::JoinHandle;
 use tokio::time::{Interval, MissedTickBehavior, interval_at};
 
@@ -10,7 +10,7 @@ use super::control::{Control, INTERRUPTED, OPEN, Opened, Opening, STEP, Step, VE
 use super::crew::Crew;
 use super::plan::{Limit, Plan, Point};
 use super::round::{CpuWatch, Roles, Round};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, unreached};
 use crate::interrupt::Interrupt;
 use crate::nic::Counts;
 use crate::report::measurement::{Measurement, Span, Tally};
@@ -24,14 +24,13 @@ pub(crate) async fn dial(worker: &Worker, host: &str, port: u16) -> Result<Contr
     {
         return Err(Failure::usage(format!("give the port apart from the host: {name} -p {port}")));
     }
-    let endpoint: Endpoint =
-        worker.connect((host.to_owned(), port)).await.map_err(|error| match error.kind() {
-            ErrorKind::Unreachable | ErrorKind::TimedOut => Failure::run(format!(
-                "{error}; check the host and -p, and start the server there first: \
-                 the same test without a host, or `tagwire serve`"
-            )),
-            _ => error.into(),
-        })?;
+    let endpoint: Endpoint = worker.connect((host.to_owned(), port)).await.map_err(|error| {
+        unreached(
+            error,
+            "check the host and -p, and start the server there first: the same test without a \
+             host, or `tagwire serve`",
+        )
+    })?;
     Ok(Control { endpoint, peer: "server" })
 }
 

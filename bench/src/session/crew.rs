@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 
 use futures::future::try_join_all;
-use tagwire::{Datagrams, Endpoint, ErrorKind, Listener, Message, Tag, TransportInfo, Worker};
+use tagwire::{Datagrams, Endpoint, Listener, Message, Tag, TransportInfo, Worker};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
@@ -13,12 +13,14 @@ use tokio::time::timeout;
 
 use super::control::Opened;
 use super::plan::Plan;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, unreached};
 use crate::load::Lane;
 use crate::settings::Settings;
 
 /// The first message of a connection: the test's token and the connection's number.
 const JOIN: Tag = Tag(1);
+const FIREWALL: &str =
+    "if a firewall is in the way, open a port and give it to the server as --data-port";
 
 /// A thread with a runtime and a worker. Dropping it ends the thread, and the tasks on it.
 struct Station {
@@ -102,7 +104,8 @@ impl Crew {
             let connecting = async move {
                 let mut lanes: Vec<Lane> = Vec::new();
                 for number in numbers(first, &plan) {
-                    let endpoint: Endpoint = worker.connect(server).await.map_err(unreached)?;
+                    let endpoint: Endpoint =
+                        worker.connect(server).await.map_err(|error| unreached(error, FIREWALL))?;
                     endpoint.send(JOIN, badge(token, number)).await?;
                     lanes.push(lane(number, &worker, endpoint, &plan).await?);
                 }
@@ -191,14 +194,4 @@ async fn lane(number: u16, worker: &Worker, endpoint: Endpoint, plan: &Plan) -> 
         false => None,
     };
     Ok(Lane { number, worker: worker.clone(), endpoint, datagrams })
-}
-
-fn unreached(error: tagwire::Error) -> Failure {
-    match error.kind() {
-        ErrorKind::Unreachable | ErrorKind::TimedOut => Failure::run(format!(
-            "{error}; if a firewall is in the way, open a port and give it to the server as \
-             --data-port"
-        )),
-        _ => error.into(),
-    }
 }

@@ -188,7 +188,8 @@ impl Plan {
         let largest: u64 = self.largest as u64;
         let buffers: u64 = match self.verify {
             true => 2 * largest.max(16 << 20),
-            false => 2 * largest,
+            false if self.test == Test::SendLat => 2 * largest,
+            false => largest,
         };
         let loads: u64 = match self.bidirectional {
             true => 2 * buffers + self.depth(1) * 1024,

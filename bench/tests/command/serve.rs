@@ -10,9 +10,9 @@ use crate::harness::{Process, run, server, tagwire};
 
 #[test]
 fn memory_is_capped_across_clients_and_comes_back() {
-    let (mut server, port) = server("serve --max-memory 100M");
+    let (mut server, port) = server("serve --max-memory 80M");
     let words = |flags: &str| format!("write_bw -s 20M --json {flags} -p {port} 127.0.0.1");
-    run(&words("-s 1G")).failed(1, &["allows 100 MiB"]);
+    run(&words("-s 1G")).failed(1, &["allows 80 MiB"]);
 
     let mut hog = Process::start(tagwire(&words("--run_infinitely -D 0.05")));
     hog.line_with("interval");
