@@ -3,6 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use tagwire_runtime::conformance::Fixture;
 use tagwire_runtime::transport::Transport;
 use tagwire_runtime::{Access, Config, ConfigBuilder, Endpoint, Result, Tag, Worker};
 use tagwire_transport_shm::Shm;
@@ -17,6 +18,13 @@ fn worker(settings: ConfigBuilder, cross_process_copy: bool) -> Result<Worker> {
         Arc::new(Shm::new(&config).cross_process_copy(cross_process_copy));
     Worker::new(config, [shm])
 }
+
+fn fixture(cross_process_copy: bool) -> Fixture {
+    Fixture::new("shm", move |settings| worker(settings, cross_process_copy))
+}
+
+tagwire_runtime::conformance_suite!(mod one_copy = fixture(true));
+tagwire_runtime::conformance_suite!(mod ring_only = fixture(false));
 
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251) as u8).collect()
