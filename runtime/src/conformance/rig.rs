@@ -4,6 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use tokio::runtime::{Builder, Handle};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
 use super::Fixture;
@@ -97,10 +98,13 @@ impl Rig {
     }
 }
 
+type Freeze = (oneshot::Sender<()>, mpsc::Receiver<()>);
+
 /// A tokio runtime on its own thread, which stands in for a peer's process.
 pub(super) struct Mortal {
     runtime: Handle,
-    alive: oneshot::Sender<()>,
+    /// Each is a sign to give, and one to block for. Closing the channel kills.
+    freezes: UnboundedSender<Freeze>,
     gone: oneshot::Receiver<()>,
 }
 
@@ -108,30 +112,39 @@ impl Mortal {
     fn start() -> Self {
         let runtime = Builder::new_current_thread().enable_all().build().expect("a tokio runtime");
         let handle: Handle = runtime.handle().clone();
-        let ((alive, killed), (going, gone)) = (oneshot::channel(), oneshot::channel());
+        let (freezes, mut orders) = unbounded_channel::<Freeze>();
+        let (going, gone) = oneshot::channel();
         thread::spawn(move || {
             // Dropped in this order: the runtime, then the sign that it is gone.
             let (_going, runtime) = (going, runtime);
-            let _ = runtime.block_on(killed);
+            runtime.block_on(async {
+                while let Some((freezing, thawed)) = orders.recv().await {
+                    let _ = freezing.send(());
+                    let _ = thawed.recv();
+                }
+            });
             // Drivers say goodbye when their runtime shuts down, unless its thread is unwinding.
             std::panic::resume_unwind(Box::new(()));
         });
-        Self { runtime: handle, alive, gone }
+        Self { runtime: handle, freezes, gone }
     }
 
     /// Drops the runtime with its drivers, which get no chance to say goodbye.
     pub(super) async fn kill(self) {
-        drop(self.alive);
+        drop(self.freezes);
+        let _ = self.gone.await;
+    }
+
+    /// Kills it without a last turn for its drivers.
+    pub(super) async fn kill_frozen(self, ice: mpsc::Sender<()>) {
+        drop((self.freezes, ice));
         let _ = self.gone.await;
     }
 
     /// Blocks the runtime until the result is dropped.
     pub(super) async fn freeze(&self) -> mpsc::Sender<()> {
         let ((ice, thawed), (freezing, frozen)) = (mpsc::channel(), oneshot::channel());
-        self.runtime.spawn(async move {
-            let _ = freezing.send(());
-            let _ = thawed.recv();
-        });
+        self.freezes.send((freezing, thawed)).unwrap();
         frozen.await.unwrap();
         ice
     }

@@ -275,7 +275,7 @@ impl Engine {
         peer.fail_accessing(&error, ops);
         peer.credit.end(&mut self.budget);
         self.fail_locking(id, &error);
-        self.fail_receiving(id, &error);
+        self.fail_receiving(id);
         self.fall_silent(id, &error);
         self.wake_starved();
         self.orphan(id);

@@ -182,6 +182,11 @@ impl Engine {
     #[cold]
     fn take_lost(&mut self, key: u32) -> Error {
         self.unqueue(key);
+        self.remove_lost(key)
+    }
+
+    #[cold]
+    fn remove_lost(&mut self, key: u32) -> Error {
         let source: PeerId = self.remove_message(key).source;
         self.peer(source).check_open().expect_err("the endpoint has ended")
     }
@@ -200,10 +205,6 @@ impl Engine {
     pub(super) fn place_receive(&mut self, key: u32) {
         let pattern: Pattern = self.mailbox.receives[key as usize].pattern;
         if let Some(message) = self.first_queued(&pattern) {
-            if matches!(self.mailbox.messages[message as usize].body, Body::Lost) {
-                let error: Error = self.take_lost(message);
-                return self.mailbox.receives[key as usize].fail(error);
-            }
             self.unqueue(message);
             if !self.bind(key, message) {
                 self.place_message(message);
@@ -283,7 +284,9 @@ impl Engine {
     fn bind(&mut self, receive_key: u32, key: u32) -> bool {
         let receive: &mut Receive = &mut self.mailbox.receives[receive_key as usize];
         let message: &mut Incoming = &mut self.mailbox.messages[key as usize];
-        if let Some(capacity) = receive.capacity.filter(|&capacity| capacity < message.header.len) {
+        if let Some(capacity) = receive.capacity.filter(|&capacity| capacity < message.header.len)
+            && !matches!(message.body, Body::Lost)
+        {
             let limit: String = format!("the buffer of {capacity} bytes; it stays queued");
             let error: Error = Error::too_large(message.header.len, limit);
             receive.fail(self.peers[message.source as usize].blame(&error));
@@ -313,6 +316,11 @@ impl Engine {
             {
                 Ok(*key)
             }
+            &Progress::Bound(key)
+                if matches!(self.mailbox.messages[key as usize].body, Body::Lost) =>
+            {
+                Err(self.remove_lost(key))
+            }
             Progress::Failed(error) => Err(error.clone()),
             _ => {
                 remember(&mut receive.waker, waker);
@@ -329,8 +337,12 @@ impl Engine {
         match receive.progress {
             Progress::Posted => self.mailbox.posted.remove(id.0, &receive.pattern),
             Progress::Bound(key) => {
-                self.mailbox.messages[key as usize].standing = Standing::Loose;
-                self.place_message(key);
+                let message: &mut Incoming = &mut self.mailbox.messages[key as usize];
+                message.standing = Standing::Loose;
+                // Once an endpoint has ended, only receives on the worker wait, and those skip gaps.
+                let skipped: bool = matches!(message.body, Body::Lost)
+                    && self.mailbox.posted.first(message.label()).is_some();
+                if skipped { drop(self.remove_message(key)) } else { self.place_message(key) }
             }
             Progress::Failed(_) => {}
         }

@@ -290,7 +290,7 @@ impl Engine {
     }
 
     /// Gives up the messages that will never be whole. No span of their buffers is left.
-    pub(super) fn fail_receiving(&mut self, id: PeerId, error: &Error) {
+    pub(super) fn fail_receiving(&mut self, id: PeerId) {
         let receiving: &mut Receiving = &mut self.peer(id).receiving;
         (receiving.unfetched, receiving.offered) = (VecDeque::new(), 0);
         let mut widowed: Vec<u32> = Vec::new();
@@ -301,19 +301,26 @@ impl Engine {
                 self.place_message(key);
                 continue;
             }
-            let message: Incoming = self.remove_message(key);
-            let Standing::Bound(receive_key) = message.standing else { continue };
+            let message: &mut Incoming = &mut self.mailbox.messages[key as usize];
+            let body: Body = std::mem::replace(&mut message.body, Body::Lost);
+            let Standing::Bound(receive_key) = message.standing else {
+                self.remove_message(key);
+                continue;
+            };
             let receive: &mut Receive = &mut self.mailbox.receives[receive_key as usize];
             if let (Some(_), None, Body::Arriving { landing, .. }) =
-                (receive.capacity, &receive.buffer, message.body)
+                (receive.capacity, &receive.buffer, body)
             {
                 receive.buffer = landing.finish();
             }
             let lost_buffer: bool = receive.capacity.is_some() && receive.buffer.is_none();
-            receive.progress = Progress::Posted;
-            match receive.pattern.source.is_some() || lost_buffer {
-                true => receive.fail(error.clone()),
-                false => widowed.push(receive_key),
+            if receive.pattern.source.is_some() || lost_buffer {
+                // It stays bound, so that the gap goes back in line if the receive is dropped.
+                receive.wake();
+            } else {
+                receive.progress = Progress::Posted;
+                self.remove_message(key);
+                widowed.push(receive_key);
             }
         }
         widowed.sort_by_key(|&key| self.mailbox.receives[key as usize].order);

@@ -73,17 +73,42 @@ pub(super) async fn a_worker_receive_outlives_the_sender_that_it_matched(rig: Ri
     }
     doomed.sync().await;
     let ice = peer.freeze().await;
-    let on_worker = begin(hub.worker.recv_into(TAG, vec![0; LARGE])).await;
+    let mut on_worker = begin(hub.worker.recv_into(TAG, vec![0; LARGE])).await;
     let on_endpoint = begin(doomed.b.recv(TAG)).await;
-    join!(peer.kill(), async { drop(ice) });
-    doomed.b.closed().await;
-    other.a.send(TAG, pattern(1, LARGE)).await.unwrap();
-    // A peer that is thawed to be killed may still get whole messages out.
-    match on_endpoint.await {
-        Ok(message) => check(&message, 1, LARGE),
-        Err(error) => assert_eq!(error.kind(), ErrorKind::PeerLost),
+    peer.kill_frozen(ice).await;
+    fails(on_endpoint.await, ErrorKind::PeerLost);
+    assert_waits(&mut on_worker).await;
+    other.a.send(TAG, pattern(2, LARGE)).await.unwrap();
+    check(&on_worker.await.unwrap().1, 2, LARGE);
+}
+
+/// Small messages pass large ones, so those that arrived may lie behind one that never will.
+pub(super) async fn a_gap_left_by_a_death_is_an_error_and_never_skipped(rig: Rig) {
+    let (doomed, peer) = rig.join_mortal(&rig.hub(tight()).await, settings()).await;
+    let Pair { a, b, worker_b, .. } = &doomed;
+    for tag in [Tag(1), Tag(2), Tag(3)] {
+        a.send(tag, pattern(1, LARGE)).await.unwrap();
+        a.send(tag, "behind").await.unwrap();
     }
-    check(&on_worker.await.unwrap().1, 1, LARGE);
+    let mut writer = a.byte_stream(TAG);
+    writer.write_all(&pattern(1, 200_000)).await.unwrap();
+    writer.shutdown().await.unwrap();
+    doomed.sync().await;
+    let ice = peer.freeze().await;
+    let dropped = begin(b.recv(Tag(1))).await;
+    peer.kill_frozen(ice).await;
+    b.closed().await;
+    drop(dropped);
+
+    fails(b.recv(Tag(1)).await, ErrorKind::PeerLost);
+    fails(b.try_recv(Tag(2)), ErrorKind::PeerLost);
+    for message in [b.recv(Tag(1)).await, b.recv(Tag(2)).await, worker_b.recv(Tag(3)).await] {
+        assert_eq!(&message.unwrap()[..], b"behind");
+    }
+    let mut reader = b.byte_stream(TAG);
+    for _ in 0..2 {
+        reader.read(&mut [0]).await.expect_err("a stream with a gap must not reach its end");
+    }
 }
 
 pub(super) async fn a_frozen_peer_times_out(rig: Rig) {

@@ -70,6 +70,7 @@ macro_rules! __conformance_cases {
                 a_dead_peer_ends_every_operation
                 what_arrived_stays_readable_and_other_peers_go_on
                 a_worker_receive_outlives_the_sender_that_it_matched
+                a_gap_left_by_a_death_is_an_error_and_never_skipped
                 a_frozen_peer_times_out
                 without_liveness_a_frozen_peer_may_thaw
             }
