@@ -16,8 +16,8 @@ const DEVICES: &str = "/sys/class/infiniband";
 /// Parts of the names that drivers give to their counters of retries, congestion and drops.
 #[rustfmt::skip]
 const TROUBLE: &[&str] = &[
-    "cnp", "ecn", "discard", "drop", "duplicate", "err", "link_downed", "nak", "out_of_", "retr",
-    "rnr", "slow_restart", "timeout", "xmit_wait",
+    "cnp", "ecn", "discard", "drop", "duplicate", "_err", "error", "link_downed", "nak", "out_of_",
+    "retr", "rnr", "slow_restart", "timeout", "xmit_wait",
 ];
 
 fn entries(folder: &Path) -> Vec<String> {
@@ -179,6 +179,7 @@ mod tests {
         };
         write("hw_counters/np_cnp_sent", "5\n");
         write("hw_counters/rx_write_requests", "5\n");
+        write("hw_counters/ack_deferred", "5\n");
         write("counters/port_xmit_discards", "1\n");
         write("counters/symbol_error", "N/A (no PMA)\n");
         let watch = Watch::at(port.clone());

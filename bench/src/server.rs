@@ -12,7 +12,7 @@ use crate::cli::flags::{ServeArgs, ServerArgs};
 use crate::failure::{Failure, Result};
 use crate::interrupt::Interrupt;
 use crate::report::{self, Report};
-use crate::session::control::{Control, OPEN};
+use crate::session::control::{Control, OPEN, PING};
 use crate::session::host::Host;
 use crate::session::plan::Plan;
 use crate::settings::{MoreTransports, Settings};
@@ -106,6 +106,7 @@ async fn attend(
             Err(_) => return Err(Failure::run("the client connected and asked for nothing")),
         };
         match request.tag() {
+            PING => request.reply(&[][..]).await?,
             OPEN => return host.run_test(&control, request, report, interrupt).await.map(Some),
             // It may come from a later version. Dropping the request tells its caller.
             _ => drop(request),

@@ -27,6 +27,8 @@ use crate::settings::{MoreTransports, Settings};
 
 const TESTS: [Test; 6] =
     [Test::SendBw, Test::WriteBw, Test::ReadBw, Test::SendLat, Test::WriteLat, Test::ReadLat];
+/// A shorter run would measure little but its own start, so the whole takes longer instead.
+const SHORTEST_RUN: Duration = Duration::from_millis(50);
 const RESULTS: &str = "compare.json";
 
 pub(crate) async fn run(mut args: CompareArgs, more: MoreTransports) -> Result<()> {
@@ -82,7 +84,7 @@ struct Budget {
 impl Budget {
     fn next(&self, size: usize) -> Point {
         let share: Duration = self.end.saturating_duration_since(Instant::now()) / self.runs.max(1);
-        let time: Duration = share.saturating_sub(self.overhead).max(Duration::from_millis(5));
+        let time: Duration = share.saturating_sub(self.overhead).max(SHORTEST_RUN);
         let warm_up: Duration = (time / 5).min(Duration::from_millis(100));
         Point { size, warm_up, limit: Limit::Time(time - warm_up) }
     }

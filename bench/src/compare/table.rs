@@ -55,7 +55,7 @@ pub(super) fn test(test: Test, names: &[String], sizes: &[usize], series: &[&Ser
         _ => ("bandwidth", "Gb/s", "Mmsg/s"),
     };
     let line = |label: &str, group: &dyn Fn(&str) -> String| {
-        let groups: String = names.iter().map(|name| format!(" | {:<30}", group(name))).collect();
+        let groups: String = names.iter().map(|name| format!(" | {:<31}", group(name))).collect();
         format!("{label:>8}{groups}").trim_end().to_owned()
     };
     let mut lines: Vec<String> = vec![
@@ -74,7 +74,7 @@ pub(super) fn test(test: Test, names: &[String], sizes: &[usize], series: &[&Ser
 }
 
 fn columns([first, spread, second, cpu]: [&str; 4]) -> String {
-    format!("{first:>8} {spread:<5}{second:>8} {cpu:>7}")
+    format!("{first:>8} {spread:<5} {second:>8} {cpu:>7}")
 }
 
 fn cells(summary: &Summary) -> String {

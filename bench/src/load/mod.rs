@@ -18,7 +18,7 @@ use tagwire::{Buffer, Datagrams, Endpoint, Tag, Worker};
 use tokio::sync::watch;
 
 use self::meter::Meter;
-use self::pace::Pace;
+use self::pace::{Bounds, Pace};
 use self::pattern::Pattern;
 use crate::failure::{Failure, Result};
 use crate::session::plan::{Limit, Operation, Plan, Point};
@@ -112,7 +112,8 @@ pub(crate) async fn respond(job: Job) -> Result<()> {
 
 async fn drive(mut load: impl Initiator, job: &Job, cues: &Cues, meter: &Meter) -> Result<()> {
     let unread: Meter = Meter::default();
-    let mut pace: Pace<'_> = Pace::warm_up(job.depth(), job.point.warm_up, cues, &unread);
+    let bounds: Bounds = Bounds { depth: job.depth(), round_trip: job.plan.round_trip };
+    let mut pace: Pace<'_> = Pace::warm_up(bounds, job.point.warm_up, cues, &unread);
     load.run(&mut pace).await?;
     cues.ready.add();
     cues.started.reached(1).await;

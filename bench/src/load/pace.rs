@@ -13,6 +13,13 @@ use crate::session::plan::Limit;
 const SHORTEST_DRAIN: Duration = Duration::from_millis(40);
 const LONGEST_DRAIN: Duration = Duration::from_millis(250);
 
+/// What holds for every run on a connection.
+#[derive(Clone, Copy)]
+pub(super) struct Bounds {
+    pub(super) depth: u64,
+    pub(super) round_trip: Duration,
+}
+
 pub(super) struct Pace<'a> {
     /// The operations started, and those of them that are known to be delivered or lost.
     started: u64,
@@ -20,8 +27,10 @@ pub(super) struct Pace<'a> {
     /// The value of `started` at which the run ends.
     last: u64,
     deadline: Option<Instant>,
-    depth: u64,
+    bounds: Bounds,
     window: u64,
+    /// Whether this is a warm-up whose window has at least doubled each time that it was sized.
+    opening: bool,
     /// How long a full window should take to drain, unless the window is fixed.
     drain: Option<Duration>,
     /// When the window was last sized, and `settled` then.
@@ -31,26 +40,46 @@ pub(super) struct Pace<'a> {
 }
 
 impl<'a> Pace<'a> {
-    pub(super) fn warm_up(depth: u64, time: Duration, cues: &'a Cues, meter: &'a Meter) -> Self {
-        Self::new(depth, depth.min(2), Limit::Time(time), cues, meter)
+    /// A warm-up lasts `time`, and longer while its window is still opening.
+    pub(super) fn warm_up(
+        bounds: Bounds,
+        time: Duration,
+        cues: &'a Cues,
+        meter: &'a Meter,
+    ) -> Self {
+        let window: u64 = bounds.depth.min(2);
+        let pace: Self = Self::new(bounds, window, Limit::Time(time), cues, meter);
+        Self { opening: window < bounds.depth, ..pace }
     }
 
     /// The pace of the measured run. It starts with the window that the warm-up found.
     pub(super) fn then(self, limit: Limit, fixed: bool, meter: &'a Meter) -> Self {
-        let next: Self = Self::new(self.depth, self.window, limit, self.cues, meter);
-        if fixed { Self { window: self.depth, drain: None, ..next } } else { next }
+        let next: Self = Self::new(self.bounds, self.window, limit, self.cues, meter);
+        if fixed { Self { window: self.bounds.depth, drain: None, ..next } } else { next }
     }
 
-    fn new(depth: u64, window: u64, limit: Limit, cues: &'a Cues, meter: &'a Meter) -> Self {
+    fn new(bounds: Bounds, window: u64, limit: Limit, cues: &'a Cues, meter: &'a Meter) -> Self {
         let now: Instant = meter.begin();
         let (last, deadline, drain) = match limit {
             Limit::Count(count) => (count, None, LONGEST_DRAIN),
             Limit::Time(time) => (u64::MAX, Some(now + time), time / 10),
             Limit::Never { interval } => (u64::MAX, None, interval / 10),
         };
-        let drain: Option<Duration> = Some(drain.clamp(SHORTEST_DRAIN, LONGEST_DRAIN));
-        let sized: (Instant, u64) = (now, 0);
-        Self { started: 0, settled: 0, last, deadline, depth, window, drain, sized, cues, meter }
+        // A window that drains in less than a round trip would leave a long link idle.
+        let drain: Duration = drain.clamp(SHORTEST_DRAIN, LONGEST_DRAIN).max(4 * bounds.round_trip);
+        Self {
+            started: 0,
+            settled: 0,
+            last,
+            deadline,
+            bounds,
+            window,
+            opening: false,
+            drain: Some(drain),
+            sized: (now, 0),
+            cues,
+            meter,
+        }
     }
 
     pub(super) fn started(&self) -> u64 {
@@ -85,16 +114,17 @@ impl<'a> Pace<'a> {
     pub(super) fn report(&mut self, lost: u64) {
         let now: Instant = Instant::now();
         self.meter.progress(self.settled - lost, lost, now);
-        self.look(now);
         let (then, before) = self.sized;
         let (count, took) = (self.settled - before, now - then);
         if let Some(drain) = self.drain
             && (count >= self.window || took >= drain)
         {
             let fitting: u64 = (count as f64 * drain.div_duration_f64(took)) as u64;
-            self.window = fitting.min(2 * self.window).max(2).min(self.depth);
+            self.opening &= fitting >= 2 * self.window && self.window < self.bounds.depth;
+            self.window = fitting.min(4 * self.window).max(2).min(self.bounds.depth);
             self.sized = (now, self.settled);
         }
+        self.look(now);
     }
 
     /// Settles the one operation in flight, which began at `start` and crossed the link `legs`
@@ -125,7 +155,8 @@ impl<'a> Pace<'a> {
 
     #[inline]
     fn look(&mut self, now: Instant) {
-        if self.cues.is_stopped() || self.deadline.is_some_and(|deadline| now >= deadline) {
+        let due: bool = !self.opening && self.deadline.is_some_and(|deadline| now >= deadline);
+        if due || self.cues.is_stopped() {
             self.stop();
         }
     }
@@ -135,11 +166,28 @@ impl<'a> Pace<'a> {
 mod tests {
     use super::*;
 
+    fn near(depth: u64) -> Bounds {
+        Bounds { depth, round_trip: Duration::ZERO }
+    }
+
+    #[test]
+    fn a_warm_up_opens_the_window_of_a_long_link() {
+        let (cues, meter) = (Cues::default(), Meter::default());
+        let bounds = Bounds { depth: 5000, round_trip: Duration::from_secs(1) };
+        let mut pace = Pace::warm_up(bounds, Duration::ZERO, &cues, &meter);
+        while pace.take(u64::MAX) > 0 {
+            pace.sized.0 -= bounds.round_trip;
+            pace.settle(pace.in_flight());
+            pace.report(0);
+        }
+        assert_eq!(pace.window, 5000);
+    }
+
     #[test]
     fn a_counted_run_starts_its_count_within_its_depth() {
         let (cues, meter) = (Cues::default(), Meter::default());
         for (depth, fixed) in [(1, false), (7, true), (64, false)] {
-            let warm_up = Pace::warm_up(depth, Duration::ZERO, &cues, &meter);
+            let warm_up = Pace::warm_up(near(depth), Duration::ZERO, &cues, &meter);
             let mut pace = warm_up.then(Limit::Count(1000), fixed, &meter);
             while pace.take(u64::MAX) > 0 {
                 assert!(pace.in_flight() <= depth);
@@ -154,7 +202,7 @@ mod tests {
     #[test]
     fn the_window_shrinks_to_what_a_slow_link_delivers() {
         let (cues, meter) = (Cues::default(), Meter::default());
-        let mut pace = Pace::new(1000, 1000, Limit::Count(5000), &cues, &meter);
+        let mut pace = Pace::new(near(1000), 1000, Limit::Count(5000), &cues, &meter);
         assert_eq!(pace.take(u64::MAX), 1000);
         pace.sized.0 -= Duration::from_secs(1);
         pace.settle(100);

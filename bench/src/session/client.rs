@@ -6,9 +6,9 @@ use tagwire::{Config, Endpoint, Worker};
 use tokio::task::JoinHandle;
 use tokio::time::{Interval, MissedTickBehavior, interval_at};
 
-use super::control::{Control, INTERRUPTED, OPEN, Opened, Opening, STEP, Step, VERSION};
+use super::control::{Control, INTERRUPTED, OPEN, Opened, Opening, PING, STEP, Step, VERSION};
 use super::crew::Crew;
-use super::plan::{Limit, Plan, Point};
+use super::plan::{LONGEST_ROUND_TRIP, Limit, Plan, Point};
 use super::round::{CpuWatch, Roles, Round};
 use crate::failure::{Failure, Result, unreached};
 use crate::interrupt::Interrupt;
@@ -47,10 +47,20 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) async fn open(control: Control, settings: &Settings, plan: Plan) -> Result<Self> {
+    pub(crate) async fn open(
+        control: Control,
+        settings: &Settings,
+        mut plan: Plan,
+    ) -> Result<Self> {
         let settings: Settings = super::host::fitted(settings, &plan)?;
         let mut crew: Crew = Crew::default();
         let opening = async {
+            plan.round_trip = LONGEST_ROUND_TRIP;
+            for _ in 0..3 {
+                let began: Instant = Instant::now();
+                control.endpoint.call(PING, &[][..]).await?;
+                plan.round_trip = plan.round_trip.min(began.elapsed());
+            }
             let opened: Opened =
                 control.call(OPEN, &Opening { version: VERSION, plan: &plan }).await?;
             crew.start(&settings, plan.threads).await?;

@@ -15,6 +15,8 @@ use crate::report::measurement::Measurement;
 /// Covers these messages and those of `crate::load`.
 pub(super) const VERSION: u32 = 1;
 
+/// An empty call, to time a round trip.
+pub(crate) const PING: Tag = Tag(0);
 /// A call with an [`Opening`], answered by [`Opened`].
 pub(crate) const OPEN: Tag = Tag(1);
 /// A call with a [`Step`].

@@ -12,6 +12,7 @@ pub(crate) const MOST_CONNECTIONS: u16 = 4096;
 pub(crate) const MOST_THREADS: u16 = 256;
 pub(crate) const MOST_IN_FLIGHT: u64 = 1 << 16;
 pub(crate) const LONGEST: Duration = Duration::from_secs(365 * 86_400);
+pub(super) const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(1);
 const LARGEST: usize = 1 << 40;
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -77,6 +78,8 @@ pub(crate) struct Plan {
     pub(crate) datagrams: bool,
     pub(crate) verify: bool,
     pub(crate) tuning: Tuning,
+    /// On the idle control connection. The client measures it as it opens the test.
+    pub(crate) round_trip: Duration,
 }
 
 /// When a round ends.
@@ -116,11 +119,13 @@ impl Plan {
             datagrams: false,
             verify: false,
             tuning,
+            round_trip: Duration::ZERO,
         }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         let operation: Operation = self.test.operation();
+        require(self.round_trip <= LONGEST_ROUND_TRIP, "the round trip is out of range")?;
         require(self.largest <= LARGEST, "-s is at most 1 TiB")?;
         require((1..=MOST_CONNECTIONS).contains(&self.connections), "-q is out of range")?;
         require((1..=MOST_THREADS).contains(&self.threads), "--threads is out of range")?;

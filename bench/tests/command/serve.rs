@@ -36,6 +36,7 @@ async fn a_bad_request_is_answered_and_harms_nobody() {
         let mut plan = json!({
             "test": "send_bw", "largest": 8, "connections": 1, "threads": 1, "bidirectional": false,
             "datagrams": false, "verify": false, "tuning": {"transports": []},
+            "round_trip": {"secs": 0, "nanos": 0},
         });
         plan[field] = value;
         json!({"version": 1, "plan": plan}).to_string()
