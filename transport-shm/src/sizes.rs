@@ -13,4 +13,4 @@ pub(crate) const MOST_LENT: usize = 4 << 20;
 /// The most that one cross-process copy moves, and the size into which payloads are cut.
 pub(crate) const PIECE: usize = 1 << 20;
 /// The longest message that is sent unasked.
-pub(crate) const EAGER_LIMIT: usize = 64 << 10;
+pub(crate) const EAGER_LIMIT: usize = 256 << 10;
