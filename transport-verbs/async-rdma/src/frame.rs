@@ -1,0 +1,137 @@
+//! What one send carries: a header, then notes about regions, then bytes of the stream.
+
+use bytes::{Buf, BufMut};
+use tagwire_runtime::{Access, Error, ErrorKind};
+
+/// The size of every receive buffer. The crate allocates and registers a new one for each receive,
+/// so a larger one slows small messages down.
+pub(crate) const FRAME_LEN: usize = 32 << 10;
+pub(crate) const HEADER_LEN: usize = 9;
+/// No note is longer.
+pub(crate) const NOTE_LEN: usize = 42;
+
+pub(crate) fn violation(what: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format!("the peer's async-rdma link sent {what}"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    /// Of the stream's bytes. A receive does not say how long the message was.
+    pub(crate) len: u32,
+    pub(crate) notes: u16,
+    /// The receives that the sender has posted again since it last said so.
+    pub(crate) credits: u16,
+    /// Whether the sender waits to get this frame's credit back.
+    pub(crate) urgent: bool,
+}
+
+impl Header {
+    pub(crate) fn encode(&self, mut to: &mut [u8]) {
+        to.put_u32(self.len);
+        to.put_u16(self.notes);
+        to.put_u16(self.credits);
+        to.put_u8(self.urgent.into());
+    }
+
+    /// `from` is a whole receive buffer.
+    pub(crate) fn decode(from: &mut &[u8]) -> Self {
+        let (len, notes, credits) = (from.get_u32(), from.get_u16(), from.get_u16());
+        Self { len, notes, credits, urgent: from.get_u8() != 0 }
+    }
+}
+
+/// Leave to use a region's remote key, until it is recalled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lease {
+    pub(crate) address: u64,
+    pub(crate) len: u64,
+    pub(crate) rkey: u32,
+    pub(crate) access: Access,
+    /// Where to read the byte that the owner sets when it revokes the region.
+    pub(crate) seal_address: u64,
+    pub(crate) seal_rkey: u32,
+}
+
+/// A step in the life of a [`Lease`], with the id of its region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Note {
+    Ask(u64),
+    Grant(u64, Lease),
+    /// In answer to an `Ask`, for a region that is gone.
+    Deny(u64),
+    Recall(u64),
+    /// In answer to a `Recall`, once nothing is in flight to the region.
+    Return(u64),
+}
+
+impl Note {
+    pub(crate) fn encode(&self, to: &mut &mut [u8]) {
+        let (kind, region): (u8, u64) = match *self {
+            Self::Ask(region) => (0, region),
+            Self::Grant(region, _) => (1, region),
+            Self::Deny(region) => (2, region),
+            Self::Recall(region) => (3, region),
+            Self::Return(region) => (4, region),
+        };
+        to.put_u8(kind);
+        to.put_u64(region);
+        if let Self::Grant(_, lease) = self {
+            to.put_u64(lease.address);
+            to.put_u64(lease.len);
+            to.put_u32(lease.rkey);
+            to.put_u8(lease.access.bits());
+            to.put_u64(lease.seal_address);
+            to.put_u32(lease.seal_rkey);
+        }
+    }
+
+    pub(crate) fn decode(from: &mut &[u8]) -> Option<Self> {
+        let (kind, region) = (from.try_get_u8().ok()?, from.try_get_u64().ok()?);
+        Some(match kind {
+            0 => Self::Ask(region),
+            1 => {
+                let lease: Lease = Lease {
+                    address: from.try_get_u64().ok()?,
+                    len: from.try_get_u64().ok()?,
+                    rkey: from.try_get_u32().ok()?,
+                    access: Access::from_bits_truncate(from.try_get_u8().ok()?),
+                    seal_address: from.try_get_u64().ok()?,
+                    seal_rkey: from.try_get_u32().ok()?,
+                };
+                Self::Grant(region, lease)
+            }
+            2 => Self::Deny(region),
+            3 => Self::Recall(region),
+            4 => Self::Return(region),
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn notes_survive_the_wire_and_cut_ones_are_refused() {
+        let lease = Lease {
+            address: 1 << 40,
+            len: 5,
+            rkey: 6,
+            access: Access::READ,
+            seal_address: 7,
+            seal_rkey: 8,
+        };
+        let all =
+            [Note::Ask(1), Note::Grant(2, lease), Note::Deny(3), Note::Recall(4), Note::Return(5)];
+        for note in all {
+            let mut bytes = [0; NOTE_LEN];
+            let mut room = &mut bytes[..];
+            note.encode(&mut room);
+            let len = NOTE_LEN - room.len();
+            assert_eq!(Note::decode(&mut &bytes[..len]), Some(note));
+            assert_eq!(Note::decode(&mut &bytes[..len - 1]), None);
+        }
+        assert_eq!(Note::decode(&mut &[9; NOTE_LEN][..]), None);
+    }
+}
