@@ -60,7 +60,7 @@ impl Message {
     /// The payload alone. Only one of up to 32 bytes is copied.
     pub fn into_bytes(self) -> Bytes {
         match self.payload {
-            Payload::Tiny(bytes) => Bytes::copy_from_slice(&bytes[..self.envelope.len]),
+            Payload::Tiny(bytes) => Bytes::copy_from_slice(&bytes.0[..self.envelope.len]),
             Payload::Buffer(mut buffer) => {
                 buffer.truncate(self.envelope.len);
                 buffer.into()
@@ -75,7 +75,7 @@ impl Deref for Message {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.payload {
-            Payload::Tiny(bytes) => &bytes[..self.envelope.len],
+            Payload::Tiny(bytes) => &bytes.0[..self.envelope.len],
             Payload::Buffer(buffer) => &buffer[..self.envelope.len],
         }
     }

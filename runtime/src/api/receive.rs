@@ -78,22 +78,32 @@ impl<S: Scope> Receiver<S> {
             self.post();
             return Poll::Pending;
         };
-        let outcome: Result<Message> = ready!(self.scope.shared().with(|core| {
-            let fresh: bool = self.posted.is_none() && self.buffer.is_none();
-            let delivery: Delivery =
-                match fresh.then(|| core.engine.take_ready(&self.pattern)).flatten() {
-                    Some(delivery) => delivery,
-                    None => {
-                        let post = || core.engine.post_receive(self.pattern, self.buffer.take());
-                        let id: ReceiveId = *self.posted.get_or_insert_with(post);
-                        let (outcome, buffer) = ready!(core.engine.poll_receive(id, cx.waker()));
-                        (self.posted, self.buffer) = (None, buffer);
-                        outcome?
+        let outcome: Result<Message> = loop {
+            let attempt: Option<Poll<Result<Message>>> = self.scope.shared().with(|core| {
+                if self.posted.is_none() && self.buffer.is_none() {
+                    let mut ready: Option<Delivery> = core.engine.take_ready(&self.pattern);
+                    if ready.is_none() && self.pattern.source.is_some_and(|id| core.look_out(id)) {
+                        ready = Some(core.engine.take_ready(&self.pattern)?);
                     }
-                };
-            self.call = delivery.header.call;
-            Poll::Ready(Ok(message(&self.scope, core, delivery)))
-        }));
+                    if let Some(delivery) = ready {
+                        self.call = delivery.header.call;
+                        return Some(Poll::Ready(Ok(message(&self.scope, core, delivery))));
+                    }
+                }
+                let post = || core.engine.post_receive(self.pattern, self.buffer.take());
+                let id: ReceiveId = *self.posted.get_or_insert_with(post);
+                Some(core.engine.poll_receive(id, cx.waker()).map(|(outcome, buffer)| {
+                    (self.posted, self.buffer) = (None, buffer);
+                    let delivery: Delivery = outcome?;
+                    self.call = delivery.header.call;
+                    Ok(message(&self.scope, core, delivery))
+                }))
+            });
+            // Between looks at the link, other threads get the lock.
+            if let Some(outcome) = attempt {
+                break ready!(outcome);
+            }
+        };
         turn.made_progress();
         Poll::Ready(outcome)
     }

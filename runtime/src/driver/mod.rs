@@ -4,6 +4,7 @@
 //! its link and the engine, and one that watches whether the peer is alive.
 
 mod lock;
+mod lookout;
 mod pass;
 mod task;
 mod watchdog;
@@ -43,6 +44,7 @@ struct Slot {
     queued: u32,
     /// Whether the application has started anything since the last pass.
     stirred: bool,
+    lookout: lookout::Lookout,
     /// What the endpoint's counters include of the link's.
     counted: LinkCounters,
 }

@@ -16,7 +16,7 @@ const DIRECT_FROM: usize = 16 << 10;
 const LOOKAHEAD: usize = 128;
 const BYTES_PER_STEP: usize = 512 << 10;
 const MESSAGES_PER_STEP: usize = 1024;
-const CALLS_PER_STEP: usize = 256;
+pub(super) const CALLS_PER_STEP: usize = 256;
 /// A sending task writes by itself once this much waits.
 const WRITE_FROM: usize = 256 << 10;
 /// Pinning more than this would stall the executor.
@@ -31,12 +31,12 @@ pub(super) enum Step {
 }
 
 impl Core {
-    pub(super) fn read(&mut self, id: PeerId, cx: &mut Context<'_>) -> Result<Step> {
+    pub(super) fn read(&mut self, id: PeerId, cx: &mut Context<'_>, calls: usize) -> Result<Step> {
         let Some(link) = &mut slot(&mut self.slots, id).link else { return Ok(Step::Idle) };
         self.scratch.resize(SCRATCH_LEN, 0);
         let enough: usize = self.engine.peer(id).uptake().1 + MESSAGES_PER_STEP;
         let mut total: usize = 0;
-        for _ in 0..CALLS_PER_STEP {
+        for _ in 0..calls {
             let peer: &Peer = self.engine.peer(id);
             if total >= BYTES_PER_STEP || peer.uptake().1 >= enough {
                 break;

@@ -2,13 +2,14 @@
 
 use std::future::poll_fn;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
 
-use super::pass::Step;
+use super::lookout::Lookout;
+use super::pass::{CALLS_PER_STEP, Step};
 use super::{Core, Shared, Slot, slot, watchdog};
 use crate::api::Facts;
 use crate::protocol::{Peer, PeerId, Terms};
@@ -47,6 +48,7 @@ pub(crate) fn start(
             bursting: false,
             queued: 0,
             stirred: false,
+            lookout: Lookout::default(),
             counted: LinkCounters::default(),
         });
         core.endpoint(shared, id)
@@ -77,6 +79,8 @@ struct Pace {
     idle_passes: u32,
     asleep: bool,
     taken: u64,
+    /// How many messages were taken before the last pass, since the one before.
+    uptake: u64,
     paused_since: Option<Instant>,
 }
 
@@ -159,9 +163,11 @@ impl Pace {
             return Err(last_words(core, id, cx, cause));
         }
 
-        let read: Step = match self.pauses(uptake > 0 && waiting >= AHEAD) {
+        let read: Step = match self.pauses(uptake, waiting) {
             true => Step::CutShort,
-            false => core.read(id, cx).inspect_err(|_| drop(core.collect(id, cx)))?,
+            false => {
+                core.read(id, cx, CALLS_PER_STEP).inspect_err(|_| drop(core.collect(id, cx)))?
+            }
         };
         let received: Step = read.max(core.collect(id, cx)?);
         let step: Step =
@@ -177,7 +183,7 @@ impl Pace {
         }
 
         let spins: bool =
-            !self.spin.is_zero() && self.spins(core, id, step > Step::Idle || stirred);
+            !self.spin.is_zero() && self.spins(core, id, cx.waker(), step > Step::Idle || stirred);
         Ok(if step == Step::CutShort {
             Next::Yield
         } else if spins {
@@ -191,7 +197,10 @@ impl Pace {
         })
     }
 
-    fn pauses(&mut self, ahead: bool) -> bool {
+    fn pauses(&mut self, uptake: u64, waiting: usize) -> bool {
+        // Tasks that yield wake in any order, so this one may run twice between two of their turns.
+        let is_taking: bool = uptake + std::mem::replace(&mut self.uptake, uptake) > 0;
+        let ahead: bool = is_taking && waiting >= AHEAD;
         let pauses: bool =
             ahead && self.paused_since.get_or_insert_with(Instant::now).elapsed() < LONGEST_PAUSE;
         if !pauses {
@@ -201,7 +210,7 @@ impl Pace {
     }
 
     /// Whether another pass follows without a wakeup.
-    fn spins(&mut self, core: &mut Core, id: PeerId, active: bool) -> bool {
+    fn spins(&mut self, core: &mut Core, id: PeerId, waker: &Waker, active: bool) -> bool {
         let was_spinning: bool = self.spinning;
         if active {
             (self.spinning, self.idle_since, self.idle_passes) = (true, None, 0);
@@ -218,6 +227,7 @@ impl Pace {
         {
             link.set_spinning(self.spinning);
         }
+        slot(&mut core.slots, id).lookout.renew(self.spinning, waker);
         // The pass after spinning stops is the one that arms the link.
         self.spinning || was_spinning
     }
@@ -228,7 +238,7 @@ impl Pace {
 fn last_words(core: &mut Core, id: PeerId, cx: &mut Context<'_>, cause: Error) -> Error {
     core.link(id).into_iter().for_each(|link| link.set_spinning(true));
     for _ in 0..LAST_STEPS {
-        let steps: [Result<Step>; 2] = [core.read(id, cx), core.collect(id, cx)];
+        let steps: [Result<Step>; 2] = [core.read(id, cx, CALLS_PER_STEP), core.collect(id, cx)];
         match steps {
             [Ok(read), Ok(collected)] if read.max(collected) > Step::Idle => {}
             _ => break,

@@ -5,15 +5,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
-
 use super::Pool;
+use super::mapping::Mapping;
+use crate::Result;
 use crate::transport::{Pinned, Transport};
-use crate::{Error, ErrorKind, Result};
 
-/// From this size on a block is mapped: page-aligned, and zeroed only when it is touched.
-const MAP_FROM: usize = 32 << 10;
-const HUGE_FROM: usize = 4 << 20;
 const CACHE_LINE: usize = 64;
 
 /// Memory that a transport is asked to [pin](Transport::pin).
@@ -49,10 +45,11 @@ impl Drop for Keeper {
     }
 }
 
+#[allow(dead_code, reason = "held for their drops")]
 enum Origin {
     Heap(Layout),
-    Mapped,
-    Adopted(#[allow(dead_code, reason = "held for its drop")] Keeper),
+    Mapped(Mapping),
+    Adopted(Keeper),
 }
 
 /// Initialised, writable memory at a fixed address.
@@ -86,28 +83,18 @@ impl Block {
         Self { backing: Arc::new(backing), pool }
     }
 
-    /// Allocates `len` zeroed bytes, where `len` is above zero.
-    pub(super) fn zeroed(len: usize, pool: Weak<Pool>) -> Result<Self> {
-        let exhausted = || Error::new(ErrorKind::Exhausted, format!("cannot allocate {len} bytes"));
-        let (start, origin): (*mut u8, Origin) = if len < MAP_FROM {
-            let layout =
-                Layout::from_size_align(len.max(1), CACHE_LINE).map_err(|_| exhausted())?;
-            // SAFETY: the layout is not empty.
-            (unsafe { alloc::alloc_zeroed(layout) }, Origin::Heap(layout))
-        } else {
-            let rights: ProtFlags = ProtFlags::READ | ProtFlags::WRITE;
-            // SAFETY: the kernel picks an address that is not in use.
-            let mapped =
-                unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, rights, MapFlags::PRIVATE) };
-            let start = mapped.map_err(|_| exhausted())?;
-            if len >= HUGE_FROM {
-                // SAFETY: the advice changes no contents. A kernel without huge pages refuses it.
-                let _ = unsafe { mm::madvise(start, len, mm::Advice::LinuxHugepage) };
-            }
-            (start.cast(), Origin::Mapped)
-        };
-        let start: NonNull<u8> = NonNull::new(start).ok_or_else(exhausted)?;
-        Ok(Self::new(Extent { start, len }, origin, pool))
+    /// Allocates `len` zeroed bytes on the heap.
+    pub(super) fn on_heap(len: usize, pool: Weak<Pool>) -> Option<Self> {
+        let layout: Layout = Layout::from_size_align(len.max(1), CACHE_LINE).ok()?;
+        // SAFETY: the layout is not empty.
+        let start: NonNull<u8> = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        Some(Self::new(Extent { start, len }, Origin::Heap(layout), pool))
+    }
+
+    /// Uses the first `len` bytes of `mapping`.
+    pub(super) fn mapped(mapping: Mapping, len: usize, pool: Weak<Pool>) -> Self {
+        assert!(len <= mapping.len());
+        Self::new(Extent { start: mapping.start(), len }, Origin::Mapped(mapping), pool)
     }
 
     pub(super) fn adopt<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
@@ -155,13 +142,9 @@ impl Drop for Backing {
     fn drop(&mut self) {
         // Devices let go of the memory before it is freed.
         self.pins = Mutex::default();
-        let start: *mut u8 = self.extent.start.as_ptr();
-        match self.origin {
-            // SAFETY: allocated in `zeroed` with this layout.
-            Origin::Heap(layout) => unsafe { alloc::dealloc(start, layout) },
-            // SAFETY: mapped in `zeroed` with this length.
-            Origin::Mapped => drop(unsafe { mm::munmap(start.cast(), self.extent.len) }),
-            Origin::Adopted(_) => {}
+        if let Origin::Heap(layout) = self.origin {
+            // SAFETY: allocated in `on_heap` with this layout.
+            unsafe { alloc::dealloc(self.extent.start.as_ptr(), layout) };
         }
     }
 }

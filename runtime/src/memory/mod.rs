@@ -8,6 +8,7 @@ mod block;
 mod buffer;
 mod gather;
 mod inbox;
+mod mapping;
 mod outbox;
 mod pool;
 mod span;

@@ -2,10 +2,14 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use super::mapping::{HUGE_PAGE, Mapping};
 use super::{Block, Buffer};
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 const SMALLEST: usize = 64;
+const MAP_FROM: usize = 32 << 10;
+/// From this size on, blocks lie on huge pages, and every class is whole pages on any machine.
+const HUGE_FROM: usize = 256 << 10;
 /// The most bytes that idle blocks take, and so the largest block that is recycled.
 const IDLE_LIMIT: usize = 128 << 20;
 
@@ -18,6 +22,8 @@ struct Idle {
     bytes: usize,
     /// The class that gives up a block next, when the pool is full.
     hand: usize,
+    /// The rest of the huge page that the last block was cut from.
+    spare: Option<Mapping>,
 }
 
 /// The class for `len` and its block size. There are four classes to a doubling, so a block
@@ -56,11 +62,28 @@ impl Pool {
     }
 
     fn fresh(self: &Arc<Self>, len: usize) -> Result<Buffer> {
-        let block: Block = match len > IDLE_LIMIT {
-            true => Block::zeroed(len, Weak::new())?,
-            false => Block::zeroed(class(len).1, Arc::downgrade(self))?,
+        let (size, pool): (usize, Weak<Self>) = match len > IDLE_LIMIT {
+            true => (len, Weak::new()),
+            false => (class(len).1, Arc::downgrade(self)),
         };
-        Ok(Buffer::new(Arc::new(block), len))
+        let block: Option<Block> = match size {
+            ..MAP_FROM => Block::on_heap(size, pool),
+            _ => self.map(size).map(|mapping| Block::mapped(mapping, size, pool)),
+        };
+        let exhausted = || Error::new(ErrorKind::Exhausted, format!("cannot allocate {len} bytes"));
+        Ok(Buffer::new(Arc::new(block.ok_or_else(exhausted)?), len))
+    }
+
+    fn map(&self, size: usize) -> Option<Mapping> {
+        match size {
+            ..HUGE_FROM => Mapping::new(size),
+            HUGE_PAGE.. => Mapping::huge(size),
+            _ => {
+                let spare: &mut Option<Mapping> = &mut self.idle().spare;
+                let cut: Option<Mapping> = spare.as_mut().and_then(|spare| spare.split_to(size));
+                cut.or_else(|| spare.insert(Mapping::huge(HUGE_PAGE)?).split_to(size))
+            }
+        }
     }
 
     /// Keeps a block that has no other owner, at the cost of older ones if the pool is full.

@@ -165,6 +165,15 @@ impl Frame {
     }
 }
 
+impl Header {
+    /// What `Frame::decode` does for a sound `Message` frame, without the cost of a `Frame`.
+    #[inline(always)]
+    pub(crate) fn decode_message(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let mut rest: &[u8] = bytes.strip_prefix(&[1])?;
+        Some((Self::get(&mut rest).ok()?, rest))
+    }
+}
+
 #[inline(always)]
 fn byte(from: &mut &[u8]) -> Result<u8, Fault> {
     from.split_off_first().copied().ok_or(Fault::Short)

@@ -3,11 +3,13 @@
 //! A receive is *bound* to a message as soon as the message's header is here, but takes it only when
 //! it is polled and the payload is whole. Until then either can go back to its place in line.
 
+use std::collections::VecDeque;
 use std::task::{Poll, Waker};
 
 use slab::Slab;
 
 use super::frame::{Frame, Header, TINY, space};
+use super::fresh::Fresh;
 use super::matcher::{Label, Pattern, Posted, Unexpected};
 use super::ops::remember;
 use super::peer::Peer;
@@ -15,10 +17,15 @@ use super::{Engine, PeerId};
 use crate::memory::Landing;
 use crate::{Buffer, Error};
 
+/// A payload that needs no buffer. Aligned, it moves as whole words.
+#[derive(Clone, Copy, Debug)]
+#[repr(align(8))]
+pub(crate) struct Tiny(pub(crate) [u8; TINY]);
+
 /// The bytes of a message. Its header has their number.
 #[derive(Debug)]
 pub(crate) enum Payload {
-    Tiny([u8; TINY]),
+    Tiny(Tiny),
     Buffer(Buffer),
 }
 
@@ -120,8 +127,9 @@ pub(crate) type Received = (Result<Delivery, Error>, Option<Buffer>);
 pub(super) struct Mailbox {
     pub(super) messages: Slab<Incoming>,
     pub(super) receives: Slab<Receive>,
-    posted: Posted,
+    pub(super) posted: Posted,
     unexpected: Unexpected,
+    pub(super) fresh: VecDeque<Fresh>,
     clock: u64,
 }
 
@@ -131,13 +139,46 @@ impl Mailbox {
         self.clock += 1;
         self.clock
     }
+
+    #[inline]
+    pub(super) fn add(&mut self, source: PeerId, seq: u64, header: Header, body: Body) -> u32 {
+        let order: u64 = self.tick();
+        self.messages.insert(Incoming {
+            header,
+            source,
+            seq,
+            order,
+            standing: Standing::Loose,
+            body,
+        }) as u32
+    }
+
+    /// Returns the message's weight.
+    #[inline]
+    pub(super) fn queue(&mut self, key: u32) -> usize {
+        let message: &mut Incoming = &mut self.messages[key as usize];
+        message.standing = Standing::Queued;
+        self.unexpected.insert(key, message.label(), message.order);
+        message.weight()
+    }
 }
 
 impl Engine {
     /// Takes the earliest message that fits if it is whole: a receive that need not wait.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_ready(&mut self, pattern: &Pattern) -> Option<Delivery> {
-        let key: u32 = self.first_queued(pattern)?;
+        let key: u32 = match self.first_filed(pattern) {
+            Some(key) => key,
+            None if self.mailbox.fresh.is_empty() => return None,
+            None => match self.take_fresh(pattern) {
+                Some(delivery) => return Some(delivery),
+                None => self.first_queued(pattern)?,
+            },
+        };
+        self.take_filed(key)
+    }
+
+    fn take_filed(&mut self, key: u32) -> Option<Delivery> {
         matches!(self.mailbox.messages[key as usize].body, Body::Whole(_)).then(|| {
             self.unqueue(key);
             self.deliver(key)
@@ -163,6 +204,11 @@ impl Engine {
 
     #[inline]
     fn first_queued(&mut self, pattern: &Pattern) -> Option<u32> {
+        self.first_filed(pattern).or_else(|| self.file_fresh(Some(pattern)))
+    }
+
+    #[inline(always)]
+    fn first_filed(&mut self, pattern: &Pattern) -> Option<u32> {
         if pattern.source.is_none() && !self.reads_any_source {
             self.reads_any_source = true;
             self.orphans.clear();
@@ -230,16 +276,9 @@ impl Engine {
         header: Header,
         body: Body,
     ) -> u32 {
-        let order: u64 = self.mailbox.tick();
+        self.file_fresh(None);
         self.peer(source).receiving.messages += 1;
-        self.mailbox.messages.insert(Incoming {
-            header,
-            source,
-            seq,
-            order,
-            standing: Standing::Loose,
-            body,
-        }) as u32
+        self.mailbox.add(source, seq, header, body)
     }
 
     /// Finds a receive for a loose message, or else queues it.
@@ -256,11 +295,8 @@ impl Engine {
         if label.space == space::REPLY || self.peer(label.source).streams.is_over(label) {
             return self.discard(key);
         }
-        let message: &mut Incoming = &mut self.mailbox.messages[key as usize];
-        message.standing = Standing::Queued;
-        self.mailbox.unexpected.insert(key, label, message.order);
-        let peer: &mut Peer = &mut self.peers[label.source as usize];
-        peer.credit.hold(1, message.weight(), &mut self.budget);
+        let weight: usize = self.mailbox.queue(key);
+        self.peers[label.source as usize].credit.hold(1, weight, &mut self.budget);
     }
 
     /// Makes a queued message loose.
@@ -269,8 +305,14 @@ impl Engine {
         self.mailbox.unexpected.remove(key);
         let message: &mut Incoming = &mut self.mailbox.messages[key as usize];
         message.standing = Standing::Loose;
-        let peer: &mut Peer = &mut self.peers[message.source as usize];
-        peer.credit.release(message.weight(), &mut self.budget);
+        let (source, weight) = (message.source, message.weight());
+        self.free_credit(source, weight);
+    }
+
+    #[inline(always)]
+    pub(super) fn free_credit(&mut self, source: PeerId, weight: usize) {
+        let peer: &mut Peer = &mut self.peers[source as usize];
+        peer.credit.release(weight, &mut self.budget);
         if peer.credit.is_low() || peer.receiving.has_unfetched() {
             peer.kick();
         }
@@ -393,6 +435,7 @@ impl Engine {
         if self.peer(id).credit.waiting() == 0 {
             return 0;
         }
+        self.file_fresh(None);
         let picked = self.mailbox.messages.iter().filter(|(_, message)| {
             message.source == id && message.standing == Standing::Queued && unwanted(message)
         });

@@ -58,6 +58,13 @@ impl Shape {
 
 impl Pattern {
     #[inline]
+    pub(crate) fn accepts(&self, label: Label) -> bool {
+        (self.tag ^ label.tag) & self.mask == 0
+            && self.space == label.space
+            && self.source.is_none_or(|source| source == label.source)
+    }
+
+    #[inline]
     fn split(&self) -> (Shape, Label) {
         let shape: Shape = Shape { mask: self.mask, any_source: self.source.is_none() };
         (shape, Label { tag: self.tag, space: self.space, source: self.source.unwrap_or(0) })

@@ -9,6 +9,7 @@ mod accessing;
 mod closing;
 mod credit;
 pub(crate) mod frame;
+mod fresh;
 mod locking;
 mod locks;
 mod mailbox;
@@ -103,7 +104,8 @@ impl Engine {
     /// Whether nothing is left of any peer or operation.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn is_empty(&self) -> bool {
-        let mail: usize = self.mailbox.messages.len() + self.mailbox.receives.len();
+        let mail: usize =
+            self.mailbox.messages.len() + self.mailbox.fresh.len() + self.mailbox.receives.len();
         self.peers.len() + self.ops.len() + mail == 0 && self.budget.in_use() == 0
     }
 

@@ -1,6 +1,7 @@
 //! Turns a link's bytes, however they are split, into frames and payloads.
 
-use super::frame::{Frame, LONGEST, Status, TINY};
+use super::frame::{Frame, Header, LONGEST, Status, TINY};
+use super::mailbox::Tiny;
 use super::peer::Peer;
 use super::{Engine, PeerId};
 use crate::transport::Span;
@@ -106,23 +107,26 @@ impl Engine {
     /// Acts on the frame at the start of `bytes`, if it is all there, and returns what follows.
     #[inline(always)]
     fn take_frame<'a>(&mut self, id: PeerId, bytes: &'a [u8]) -> Result<Option<&'a [u8]>> {
+        let Some((header, rest)) =
+            Header::decode_message(bytes).filter(|(header, _)| header.len <= TINY)
+        else {
+            return self.take_other(id, bytes);
+        };
+        let Some((payload, after)) = rest.split_at_checked(header.len) else { return Ok(None) };
+        // A copy of fixed length is faster. The bytes past the payload are never shown.
+        let tiny: [u8; TINY] = rest.first_chunk().copied().unwrap_or_else(|| {
+            let mut padded: [u8; TINY] = [0; TINY];
+            padded[..payload.len()].copy_from_slice(payload);
+            padded
+        });
+        self.peer(id).reader.last_payload_len = 0;
+        self.on_tiny(id, header, Tiny(tiny)).map(|()| Some(after))
+    }
+
+    #[inline(never)]
+    fn take_other<'a>(&mut self, id: PeerId, bytes: &'a [u8]) -> Result<Option<&'a [u8]>> {
         let Some((frame, rest)) = Frame::decode(bytes)? else { return Ok(None) };
-        match frame {
-            Frame::Message { header } if header.len <= TINY => {
-                let Some((payload, after)) = rest.split_at_checked(header.len) else {
-                    return Ok(None);
-                };
-                // A copy of fixed length is faster. The bytes past the payload are never shown.
-                let tiny: [u8; TINY] = rest.first_chunk().copied().unwrap_or_else(|| {
-                    let mut padded: [u8; TINY] = [0; TINY];
-                    padded[..payload.len()].copy_from_slice(payload);
-                    padded
-                });
-                self.peer(id).reader.last_payload_len = 0;
-                self.on_tiny(id, header, tiny).map(|()| Some(after))
-            }
-            other => self.on_frame(id, other).map(|()| Some(rest)),
-        }
+        self.on_frame(id, frame).map(|()| Some(rest))
     }
 
     fn on_frame(&mut self, id: PeerId, frame: Frame) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::credit::Budget;
 use super::frame::{Frame, Header, Lane, TINY};
-use super::mailbox::{Body, Incoming, Payload, Progress, Receive, Standing};
+use super::mailbox::{Body, Incoming, Payload, Progress, Receive, Standing, Tiny};
 use super::peer::{Peer, WorkId};
 use super::{Engine, PeerId};
 use crate::memory::Landing;
@@ -87,13 +87,15 @@ impl Peer {
 }
 
 impl Engine {
-    #[inline]
-    pub(super) fn on_tiny(&mut self, id: PeerId, header: Header, bytes: [u8; TINY]) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn on_tiny(&mut self, id: PeerId, header: Header, bytes: Tiny) -> Result<()> {
         let peer: &mut Peer = &mut self.peers[id as usize];
         let seq: u64 = peer.accept(0, &mut self.budget)?;
         peer.count_received(header.len);
-        let key: u32 = self.add_message(id, seq, header, Body::Whole(Payload::Tiny(bytes)));
-        self.place_message(key);
+        if !self.queue_fresh(id, header, bytes) {
+            let key: u32 = self.add_message(id, seq, header, Body::Whole(Payload::Tiny(bytes)));
+            self.place_message(key);
+        }
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use super::pair::{EAGER, Pair};
 use crate::memory::Landing;
 use crate::protocol::frame::{Header, Place, TINY};
 use crate::protocol::matcher::Pattern;
-use crate::protocol::{Engine, OpId, Payload, ReceiveId, Request, Transfer};
+use crate::protocol::{Delivery, Engine, OpId, Payload, ReceiveId, Request, Transfer};
 use crate::transport::Gather;
 use crate::{Access, Config, Error, ErrorKind};
 
@@ -23,6 +23,7 @@ enum Step {
     DropSend,
     Post { tag: usize, capacity: Option<usize>, any_source: bool },
     Poll { tag: usize },
+    TakeReady { tag: usize },
     Cancel { tag: usize },
     Flush,
     Put { len: usize },
@@ -51,6 +52,7 @@ fn step() -> impl Strategy<Value = Step> {
         4 => (0..TAGS, prop::option::of(len()), any::<bool>())
             .prop_map(|(tag, capacity, any_source)| Step::Post { tag, capacity, any_source }),
         3 => (0..TAGS).prop_map(|tag| Step::Poll { tag }),
+        3 => (0..TAGS).prop_map(|tag| Step::TakeReady { tag }),
         2 => (0..TAGS).prop_map(|tag| Step::Cancel { tag }),
         1 => Just(Step::Flush),
         1 => (0..REGION).prop_map(|len| Step::Put { len }),
@@ -128,6 +130,15 @@ impl World {
                 self.apps[side].receives[tag].get_or_insert_with(post);
             }
             Step::Poll { tag } => _ = self.take(side, tag),
+            Step::TakeReady { tag } => {
+                let pattern =
+                    Pattern { tag: tag as u64, mask: u64::MAX, space: 0, source: Some(0) };
+                if self.apps[side].receives[tag].is_none()
+                    && let Some(delivery) = engine.take_ready(&pattern)
+                {
+                    self.check(side, tag, &delivery);
+                }
+            }
             Step::Cancel { tag } => self.apps[side].receives[tag]
                 .take()
                 .into_iter()
@@ -182,8 +193,14 @@ impl World {
                 return self.pair.0[side].engine.probe(&rest).is_some();
             }
         };
+        self.check(side, tag, &delivery);
+        true
+    }
+
+    fn check(&mut self, side: usize, tag: usize, delivery: &Delivery) {
+        let app = &mut self.apps[side];
         let bytes = match &delivery.payload {
-            Payload::Tiny(bytes) => &bytes[..delivery.header.len],
+            Payload::Tiny(bytes) => &bytes.0[..delivery.header.len],
             Payload::Buffer(buffer) => &buffer[..delivery.header.len],
         };
         // A cut loses the messages that were not whole, but none arrives damaged or out of order.
@@ -194,7 +211,6 @@ impl World {
             app.due[tag].pop_front().is_some_and(|(_, due)| due == bytes),
             "a wrong message on tag {tag}"
         );
-        true
     }
 
     fn read_all(&mut self) {
