@@ -10,7 +10,7 @@ use crate::host::Host;
 use crate::ibv::{Context, Domain, Pages, Pump, Request};
 use crate::limits::Limits;
 use crate::memory::memlock::Need;
-use crate::memory::{Grants, PinTable, Pool};
+use crate::memory::{Grants, PinTable, Pool, Revocations};
 use crate::{lock, random, sys};
 
 const SIW_VENDOR: u32 = 0x62_6d74;
@@ -21,6 +21,7 @@ pub(crate) struct Device {
     pub(crate) limits: Limits,
     pub(crate) pins: PinTable,
     pub(crate) grants: Grants,
+    pub(crate) revocations: Revocations,
     /// Stages what completes without the peer's process: sends, writes and reads.
     pub(crate) outgoing: Arc<Pool>,
     /// Stages receives. They wait for the peer's sends, so they must not take those sends' chunks.
@@ -46,6 +47,7 @@ impl Device {
             limits: if strict { limits.strict() } else { limits },
             pins: PinTable::default(),
             grants: Grants::default(),
+            revocations: Revocations::default(),
             outgoing: Pool::new(&domain, sys::IBV_ACCESS_LOCAL_WRITE),
             incoming: Pool::new(&domain, sys::IBV_ACCESS_LOCAL_WRITE),
             landing: Pool::new(&domain, LANDING),
@@ -104,8 +106,10 @@ impl Device {
             return Ok(Arc::clone(pump));
         }
         let (host, identity) = (Arc::downgrade(host), self.identity);
-        let on_down = move || host.upgrade().into_iter().for_each(|host| host.let_go(identity));
-        let pump: Arc<Pump> = Arc::new(Pump::start(&self.domain, on_down)?);
+        let on_change = move || {
+            host.upgrade().into_iter().for_each(|host| host.review(identity, &Handle::current()))
+        };
+        let pump: Arc<Pump> = Arc::new(Pump::start(&self.domain, on_change)?);
         pumps.push((here, Arc::clone(&pump)));
         Ok(pump)
     }

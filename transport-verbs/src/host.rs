@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use tagwire_runtime::{Config, Error, ErrorKind, Result};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use crate::device::Device;
@@ -23,7 +24,7 @@ pub(crate) struct Host {
     strict: bool,
     opened: Mutex<Opened>,
     /// The latest survey, and when it began.
-    latest: tokio::sync::Mutex<Option<(Instant, Arc<Vec<inventory::Device>>)>>,
+    latest: tokio::sync::Mutex<Option<(Instant, Arc<Survey>)>>,
     threads: Semaphore,
 }
 
@@ -34,6 +35,24 @@ struct Opened {
     loose: Vec<Weak<Device>>,
     /// Whether `devices` is all that the last look found.
     complete: bool,
+}
+
+/// The allowed devices at one moment.
+#[derive(Default)]
+pub(crate) struct Survey {
+    pub(crate) found: Vec<inventory::Device>,
+    opened: Vec<Weak<Device>>,
+}
+
+impl Survey {
+    pub(crate) fn device(&self, at: usize) -> Result<Arc<Device>> {
+        self.opened[at].upgrade().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("{} has just gone down", self.found[at].name()),
+            )
+        })
+    }
 }
 
 impl Host {
@@ -105,13 +124,20 @@ impl Host {
         Err(Error::new(ErrorKind::Unavailable, text))
     }
 
-    /// Stops holding a device open. Removing rxe or siw waits for every process to close it, and a
-    /// port that goes down is the only warning.
-    pub(crate) fn let_go(self: Arc<Self>, identity: u64) {
-        // Closing a device is slow, and so is whoever else has the lock.
-        tokio::task::spawn_blocking(move || {
+    fn is_active(&self, device: &Device) -> bool {
+        let ports = 1..=device.domain.context.attributes.phys_port_cnt;
+        let mut allowed =
+            ports.filter(|&port| self.config.device_port().is_none_or(|it| it == port));
+        !device.domain.is_dead() && allowed.any(|port| device.is_up(port))
+    }
+
+    /// Stops holding a device open if it has gone down. Removing rxe or siw waits for every process
+    /// to close it, and gives no other warning.
+    pub(crate) fn review(self: Arc<Self>, identity: u64, runtime: &Handle) {
+        runtime.spawn_blocking(move || {
             let mut opened = lock(&self.opened);
-            if let Some(at) = opened.devices.iter().position(|each| each.identity == identity) {
+            let down = |each: &Arc<Device>| each.identity == identity && !self.is_active(each);
+            if let Some(at) = opened.devices.iter().position(down) {
                 let device: Arc<Device> = opened.devices.remove(at);
                 opened.loose.push(Arc::downgrade(&device));
                 opened.complete = false;
@@ -120,7 +146,7 @@ impl Host {
     }
 
     /// The ports and addresses of the allowed devices, as they are now.
-    pub(crate) async fn survey(self: &Arc<Self>) -> Result<Arc<Vec<inventory::Device>>> {
+    pub(crate) async fn survey(self: &Arc<Self>) -> Result<Arc<Survey>> {
         let asked: Instant = Instant::now();
         let mut latest = self.latest.lock().await;
         // Connects that come together share one survey.
@@ -133,22 +159,21 @@ impl Host {
         Ok(devices)
     }
 
-    fn query(&self) -> Result<Vec<inventory::Device>> {
+    fn query(&self) -> Result<Survey> {
         let devices: Vec<Arc<Device>> = self.refresh()?;
         let interfaces: Vec<Interface> = interfaces::list()?;
-        let query =
-            |each: &Arc<Device>| inventory::Device::query(&each.domain.context, &interfaces);
-        let (found, failed): (Vec<_>, Vec<_>) = devices.iter().map(query).partition(Result::is_ok);
+        let (mut survey, mut failure) = (Survey::default(), None);
+        for device in &devices {
+            match inventory::Device::query(&device.domain.context, &interfaces) {
+                Ok(found) => {
+                    survey.found.push(found);
+                    survey.opened.push(Arc::downgrade(device));
+                }
+                Err(error) => failure = Some(error),
+            }
+        }
         // One broken device does not keep the others from being used.
-        if found.is_empty() { failed } else { found }.into_iter().collect()
-    }
-
-    /// A device of the latest survey. It may block while another survey opens devices.
-    pub(crate) fn device(&self, name: &str) -> Result<Arc<Device>> {
-        let opened = lock(&self.opened);
-        let found = opened.devices.iter().find(|device| device.name() == name).cloned();
-        found
-            .ok_or_else(|| Error::new(ErrorKind::Unavailable, format!("{name} has just gone down")))
+        failure.filter(|_| survey.found.is_empty()).map_or(Ok(survey), Err)
     }
 
     /// The allowed devices that have an active port, best first.
@@ -159,10 +184,7 @@ impl Host {
         };
         let mut devices: Vec<Arc<Device>> =
             known.or_else(|| self.refresh().ok()).unwrap_or_default();
-        devices.retain(|device| match self.config.device_port() {
-            Some(port) => device.is_up(port),
-            None => (1..=device.domain.context.attributes.phys_port_cnt).any(|at| device.is_up(at)),
-        });
+        devices.retain(|device| self.is_active(device));
         devices
     }
 }

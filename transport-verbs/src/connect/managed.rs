@@ -1,30 +1,37 @@
 //! Connects queue pairs through rdma_cm: always on iWARP, and elsewhere when asked.
 
+use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
 use futures::future::{Either, select};
+use socket2::{Domain, Socket, Type};
 use tagwire_runtime::{Error, ErrorKind, Result};
 
 use super::path::RETRIES;
 use super::wire::{self, Invitation};
-use super::{Line, Path};
+use super::{Line, Path, go_ahead};
 use crate::ibv::{CmChannel, CmEvent, CmId, QueuePair};
 use crate::inventory::GidType;
 use crate::{random, sys};
 
-/// The next event about `id`. The peer says nothing meanwhile, unless it gives up.
-async fn next(channel: &Arc<CmChannel>, line: &mut impl Line, id: &CmId) -> Result<CmEvent> {
+/// The next event about `id`. The peer may give up meanwhile, or say once that it is `ready`.
+async fn next(
+    channel: &Arc<CmChannel>,
+    line: &mut impl Line,
+    id: &CmId,
+    ready: &mut bool,
+) -> Result<CmEvent> {
     loop {
-        match select(pin!(channel.event()), pin!(line.recv())).await {
+        match select(pin!(channel.event()), pin!(go_ahead(line))).await {
             Either::Left((Ok(event), _)) if !event.is_about(id) => {}
             Either::Left((event, _)) => return event,
-            Either::Right((message, _)) => {
-                return Err(message
-                    .err()
-                    .unwrap_or_else(|| wire::violation("a message out of turn")));
+            Either::Right((Ok(()), _)) if !*ready => *ready = true,
+            Either::Right((Ok(()), _)) => {
+                return Err(wire::violation("a setup message out of turn"));
             }
+            Either::Right((Err(error), _)) => return Err(error),
         }
     }
 }
@@ -81,6 +88,21 @@ fn check_device(path: &Path, id: &CmId) -> Result<()> {
     })
 }
 
+/// The address to bind to. siw binds a TCP socket to rdma_cm's port, which rdma_cm picks without
+/// asking TCP. So there the port is TCP's choice, and the socket holds it until siw shares it.
+fn local_address(path: &Path) -> Result<(SocketAddr, Option<Socket>)> {
+    let mut address: SocketAddr = path.socket_address(&path.local.candidate, 0)?;
+    let claim = || -> io::Result<Socket> {
+        let socket: Socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.bind(&address.into())?;
+        socket.set_reuse_address(true)?;
+        address.set_port(socket.local_addr()?.as_socket().map_or(0, |bound| bound.port()));
+        Ok(socket)
+    };
+    let socket = path.device.is_siw().then(claim).transpose();
+    Ok((address, socket.map_err(|cause| Error::io("cannot find a TCP port for siw", cause))?))
+}
+
 /// Runs a `step` that may block on the pair at index `at`, which has its identifier by now.
 async fn step(
     path: &Arc<Path>,
@@ -101,14 +123,15 @@ pub(super) async fn connect(
     pairs: &Arc<Vec<QueuePair>>,
 ) -> Result<()> {
     let Invitation { port, token } = wire::decode_one(&line.recv().await?)?;
-    let local: SocketAddr = path.socket_address(&path.local.candidate, 0)?;
     let peer: SocketAddr = path.socket_address(&path.peer, port)?;
+    let mut ready: bool = false;
     for (at, pair) in pairs.iter().enumerate() {
         let id: CmId = CmId::new(channel, path.host.config.traffic_class())?;
         let id: &CmId = pair.connection.get_or_init(|| id);
+        let (local, _claim) = local_address(path)?;
         id.resolve_address(local, peer)?;
         loop {
-            let event: CmEvent = next(channel, line, id).await?;
+            let event: CmEvent = next(channel, line, id, &mut ready).await?;
             match event.kind {
                 sys::RDMA_CM_EVENT_ADDR_RESOLVED => {
                     check_device(path, id)?;
@@ -133,7 +156,7 @@ pub(super) async fn connect(
             }
         }
     }
-    Ok(())
+    if ready { Ok(()) } else { go_ahead(line).await }
 }
 
 /// Listens for just as long as it takes. The initiator asks for one pair after another.
@@ -143,7 +166,7 @@ pub(super) async fn accept(
     line: &mut impl Line,
     pairs: &Arc<Vec<QueuePair>>,
 ) -> Result<()> {
-    let local: SocketAddr = path.socket_address(&path.local.candidate, 0)?;
+    let (local, _claim) = local_address(path)?;
     let (events, class) = (Arc::clone(channel), path.host.config.traffic_class());
     let listen = move || {
         let listener: CmId = CmId::new(&events, class)?;
@@ -154,7 +177,7 @@ pub(super) async fn accept(
     line.send(wire::encode(&[Invitation { port, token }])).await?;
     for (at, pair) in pairs.iter().enumerate() {
         let id: CmId = loop {
-            let event: CmEvent = next(channel, line, &listener).await?;
+            let event: CmEvent = next(channel, line, &listener, &mut true).await?;
             match event.request {
                 Some((id, data)) if data.starts_with(&token.to_le_bytes()) => break id,
                 Some(_) => tracing::warn!(%local, port, "refused a stranger's rdma_cm request"),
@@ -168,5 +191,6 @@ pub(super) async fn accept(
         };
         step(path, pairs, at, answer).await?;
     }
-    Ok(())
+    // siw answers a request before it watches the socket, and never notices what comes in between.
+    line.send(Vec::new()).await
 }

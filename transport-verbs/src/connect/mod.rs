@@ -100,8 +100,8 @@ impl Line for Hello<'_> {
             Err(_) => format!("nothing within {deadline:?}"),
         };
         let text: String = format!(
-            "no answer over {path} ({cause}); check the cable, the MTU and that UDP port 4791 is \
-             open, or name the device to use"
+            "no answer over {path} ({cause}); check the cable, routes and firewall (RoCE v2 is \
+             UDP port 4791), or name the device to use"
         );
         Err(Error::new(ErrorKind::Unreachable, text))
     }
@@ -120,7 +120,7 @@ fn greeting(path: &Path, cx: &mut Context<'_>) -> Poll<Result<sys::ibv_wc_status
 pub(crate) async fn connect(host: &Arc<Host>, setup: &mut Setup) -> Result<Box<dyn Link>> {
     let (config, initiator) = (&host.config, setup.is_initiator());
     let survey = host.survey().await?;
-    let mut locals: Vec<Local> = route::candidates(&survey, config, setup.local_addr().ip())?;
+    let mut locals: Vec<Local> = route::candidates(&survey.found, config, setup.local_addr().ip())?;
     let candidates = locals.iter().map(|local| local.candidate).collect();
     let ours: Offer = Offer { rdma_cm: config.rdma_cm(), candidates };
     setup.send(&ours.encode()).await?;
@@ -136,8 +136,8 @@ pub(crate) async fn connect(host: &Arc<Host>, setup: &mut Setup) -> Result<Box<d
     let (local, peer) = (locals.swap_remove(own), theirs.candidates[other]);
     let rdma_cm: bool = rdma_cm || peer.gid_type == GidType::Iwarp;
 
-    let device = host.device(survey[local.device].name())?;
-    let port = &survey[local.device].ports()[usize::from(local.port) - 1];
+    let device = survey.device(local.device)?;
+    let port = &survey.found[local.device].ports()[usize::from(local.port) - 1];
     let own_terms: Terms = Terms::new(device.identity, &device.limits, port, config);
     setup.send(&wire::encode(&[own_terms])).await?;
     let terms: Terms = own_terms.agree(wire::decode_one(&setup.recv().await?)?)?;

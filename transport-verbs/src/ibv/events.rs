@@ -101,7 +101,7 @@ impl Domain {
         Ok(more)
     }
 
-    fn take_async_event(&self, on_down: &impl Fn()) -> io::Result<bool> {
+    fn take_async_event(&self, on_change: &impl Fn()) -> io::Result<bool> {
         let (api, device) = (self.context.api, self.context.name.as_str());
         let mut event: sys::ibv_async_event = Default::default();
         let signals = lock(&self.watchers.signals);
@@ -130,13 +130,14 @@ impl Domain {
             (_, Some(signal)) => signal.fail(&fault()),
             (sys::IBV_EVENT_DEVICE_FATAL, _) => {
                 self.watchers.fail_all(&fault());
-                on_down();
+                on_change();
             }
             // Queue pairs outlast a short outage, so it is for their retries to judge this one.
             (sys::IBV_EVENT_PORT_ERR, _) => {
                 tracing::warn!(device, "an RDMA port went down");
-                on_down();
+                on_change();
             }
+            (sys::IBV_EVENT_GID_CHANGE, _) => on_change(),
             _ => tracing::debug!(device, event = what, "RDMA device event"),
         }
         Ok(true)
@@ -147,8 +148,11 @@ impl Domain {
 pub(crate) struct Pump(AbortHandle);
 
 impl Pump {
-    /// `on_down` is called when a port goes down or the device fails.
-    pub(crate) fn start(domain: &Arc<Domain>, on_down: impl Fn() + Send + 'static) -> Result<Self> {
+    /// `on_change` is called when a port or the device may have gone down.
+    pub(crate) fn start(
+        domain: &Arc<Domain>,
+        on_change: impl Fn() + Send + 'static,
+    ) -> Result<Self> {
         // Copies, since the task of an earlier pump may not have left the reactor yet.
         let watch = |descriptor: BorrowedFd<'_>| -> io::Result<AsyncFd<OwnedFd>> {
             let copy: OwnedFd = descriptor.try_clone_to_owned()?;
@@ -162,11 +166,11 @@ impl Pump {
         let task = tokio::spawn(std::future::poll_fn(move |cx| {
             let cause: io::Error = match read(cx, &completions, || domain.take_completion_event()) {
                 Poll::Ready(cause) => cause,
-                Poll::Pending => ready!(read(cx, &others, || domain.take_async_event(&on_down))),
+                Poll::Pending => ready!(read(cx, &others, || domain.take_async_event(&on_change))),
             };
             let text: String = format!("{} has been removed: {cause}", domain.context.name);
             domain.watchers.fail_all(&Error::new(ErrorKind::PeerLost, text));
-            on_down();
+            on_change();
             Poll::Ready(())
         }));
         Ok(Self(task.abort_handle()))

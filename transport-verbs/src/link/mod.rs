@@ -215,6 +215,14 @@ impl VerbsLink {
     }
 }
 
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        if self.failure.is_some() {
+            Arc::clone(&self.path.host).review(self.path.device.identity, &self.path.runtime);
+        }
+    }
+}
+
 impl Link for VerbsLink {
     fn properties(&self) -> Properties {
         let mut properties: Properties = Properties::default();

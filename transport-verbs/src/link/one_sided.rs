@@ -13,7 +13,7 @@ use super::replacement::Replacement;
 use super::stream::Stream;
 use crate::connect::Path;
 use crate::ibv::{QueuePair, Request};
-use crate::memory::{Claim, Stage};
+use crate::memory::{Claim, Revoked, Stage};
 use crate::sys;
 
 /// What is left of a put or get.
@@ -49,6 +49,8 @@ pub(super) struct OneSided {
     flight: InFlight,
     sources: Stage,
     sinks: Stage,
+    /// Set on siw.
+    revoked: Option<Arc<Revoked>>,
 }
 
 fn verdict(id: u64, refused: bool) -> Completion {
@@ -70,6 +72,7 @@ impl OneSided {
             flight: InFlight::new(pair.shape.sends),
             sources: Stage::new(&device.outgoing),
             sinks: Stage::new(if device.is_iwarp() { &device.landing } else { &device.outgoing }),
+            revoked: device.is_siw().then(|| device.revocations.subscribe()),
             state: State::Up(pair),
         }
     }
@@ -100,7 +103,9 @@ impl OneSided {
                     output.finished.push_back(verdict(id, refusals > 0));
                 }
                 self.state = State::Up(pair);
-            } else if self.jobs.is_empty() || self.post(path, output, cx.waker()).is_ok() {
+            } else if (self.jobs.is_empty() && self.revoked.is_none())
+                || self.post(path, output, cx.waker()).is_ok()
+            {
                 return Ok(());
             } else {
                 // Some devices take no request once the peer has broken the queue pair.
@@ -119,6 +124,12 @@ impl OneSided {
 
     fn post(&mut self, path: &Path, output: &mut Output, waker: &Waker) -> Result<()> {
         let iwarp: bool = path.device.is_iwarp();
+        if let Some(revoked) = self.revoked.as_ref().filter(|_| self.flight.room() > 0) {
+            let regions: Vec<Span> = revoked.take(waker);
+            if !regions.is_empty() {
+                self.fence(path, output, regions);
+            }
+        }
         // On iWARP the last place is kept for a fence.
         while self.flight.room() > usize::from(iwarp) {
             let id: u64 = self.next_id();
@@ -183,16 +194,16 @@ impl OneSided {
         }
         // An iWARP write completes as soon as it has left, whether or not it will be accepted.
         if path.device.is_iwarp() && self.flight.pieces.back().is_some_and(|it| it.claim.write) {
-            output.batch.push(path.device.fence(self.next_id()));
-            self.flight.push(Piece {
-                id: 0,
-                last: false,
-                claim: Claim::default(),
-                hold: Hold::Nothing,
-            });
-            self.flight.signal();
+            self.fence(path, output, Vec::new());
         }
         output.batch.signal_last();
+    }
+
+    fn fence(&mut self, path: &Path, output: &mut Output, regions: Vec<Span>) {
+        output.batch.push(path.device.fence(self.next_id()));
+        let hold: Hold = Hold::Fence(regions);
+        self.flight.push(Piece { id: 0, last: false, claim: Claim::default(), hold });
+        self.flight.signal();
     }
 
     #[inline]
@@ -255,7 +266,7 @@ impl OneSided {
         self.generation = self.generation.wrapping_add(1);
         self.flight.signal();
         let (mut claims, mut works, mut count) = (Vec::new(), Vec::new(), 0);
-        for piece in self.flight.pieces.drain(..).filter(|it| !matches!(it.hold, Hold::Nothing)) {
+        for piece in self.flight.pieces.drain(..).filter(|it| !matches!(it.hold, Hold::Fence(_))) {
             claims.push(piece.claim);
             count += 1;
             if piece.last {

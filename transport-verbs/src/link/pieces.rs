@@ -35,8 +35,8 @@ pub(super) enum Hold {
     Staged,
     /// Room in the stage, and where its bytes go once they are there.
     Landing(sys::ibv_sge, Span),
-    /// A fence, which is no part of any work.
-    Nothing,
+    /// A fence, which is no part of any work, and the revoked regions that wait for it.
+    Fence(Vec<Span>),
 }
 
 pub(super) struct Piece {

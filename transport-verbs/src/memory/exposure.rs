@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytes::{Buf, BufMut};
-use rustix::thread::MembarrierCommand;
 use tagwire_runtime::transport::{Exposure, RemoteAddress, Span};
 use tagwire_runtime::{Access, Error, ErrorKind, Result};
 
@@ -106,7 +105,7 @@ struct Exposed {
     /// A second registration, for this side's own puts and gets. Those may be in flight when the
     /// first is revoked, and would break their queue pair if they had named it.
     _local: Option<Pin>,
-    _memory: Span,
+    memory: Span,
 }
 
 impl Exposure for Exposed {
@@ -123,16 +122,12 @@ impl Exposure for Exposed {
 
 impl Drop for Exposed {
     fn drop(&mut self) {
-        let written_by_siw: bool = self.openings.iter().any(|opening| {
-            opening.device.is_siw()
-                && opening.registration.access & sys::IBV_ACCESS_REMOTE_WRITE != 0
-        });
-        self.openings.clear();
-        // siw's deregistration does not wait for a segment that it is copying in. It copies with
-        // preemption off, so an RCU grace period does.
-        if written_by_siw && let Err(cause) = rustix::thread::membarrier(MembarrierCommand::Global)
-        {
-            tracing::warn!(%cause, "cannot wait for siw to finish writing a revoked region");
+        for opening in self.openings.drain(..) {
+            let device: Arc<Device> = Arc::clone(&opening.device);
+            drop(opening);
+            if device.is_siw() {
+                device.revocations.announce(&self.memory);
+            }
         }
     }
 }
@@ -151,7 +146,7 @@ pub(crate) fn expose(
         ));
     }
     let mut exposed: Exposed =
-        Exposed { openings: Vec::new(), _local: None, _memory: memory.clone() };
+        Exposed { openings: Vec::new(), _local: None, memory: memory.clone() };
     let remote: bool = access.intersects(Access::READ | Access::WRITE);
     let mut failures: Vec<Error> = Vec::new();
     for device in devices.iter().take(if remote { MOST_ENTRIES } else { 0 }) {
@@ -188,7 +183,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_same_memory_never_gets_the_same_iova() {
+    fn the_samememory_never_gets_the_same_iova() {
         let memory = Span::from(bytes::Bytes::from(vec![0; 5000]));
         let (first, second) = (fresh_iova(&memory), fresh_iova(&memory));
         assert!(second >= first + 5000);

@@ -3,8 +3,10 @@
 mod exposure;
 pub(crate) mod memlock;
 mod pins;
+mod revoked;
 mod staging;
 
 pub(crate) use self::exposure::{Claim, Grants, expose, resolve};
 pub(crate) use self::pins::{PinTable, Pins};
+pub(crate) use self::revoked::{Revocations, Revoked};
 pub(crate) use self::staging::{CHUNK, Pool, Stage};
