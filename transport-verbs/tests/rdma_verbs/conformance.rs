@@ -1,0 +1,43 @@
+//! The suite that every transport passes, on each kind of connection.
+
+use std::sync::Arc;
+
+use tagwire_runtime::conformance::Fixture;
+use tagwire_runtime::transport::Transport;
+use tagwire_runtime::{Config, ConfigBuilder, Worker, conformance_suite};
+use tagwire_transport_verbs::Verbs;
+
+fn fixture(
+    [near, far]: [&'static str; 2],
+    make: fn(&Config) -> Verbs,
+    adjust: fn(ConfigBuilder) -> ConfigBuilder,
+) -> Fixture {
+    let on = move |device: &'static str| {
+        move |settings: ConfigBuilder| {
+            let config = adjust(settings).devices([device]).build()?;
+            Worker::new(config.clone(), [Arc::new(make(&config)) as Arc<dyn Transport>])
+        }
+    };
+    Fixture::new("verbs", on(far)).connecting(on(near)).slowdown(10)
+}
+
+fn rxe(make: fn(&Config) -> Verbs, adjust: fn(ConfigBuilder) -> ConfigBuilder) -> Fixture {
+    fixture(["rxe0", "rxe1"], make, adjust).address([192, 0, 2, 2])
+}
+
+conformance_suite! {
+    #[ignore = "needs RDMA devices; scripts/test runs it in the guest"]
+    mod roce = rxe(Verbs::new, |settings| settings)
+}
+
+conformance_suite! {
+    #[ignore = "needs RDMA devices; scripts/test runs it in the guest"]
+    mod strict_rdma_cm = rxe(Verbs::with_strict_limits, |settings| settings.rdma_cm(true))
+}
+
+conformance_suite! {
+    #[ignore = "needs RDMA devices; scripts/test runs it in the guest"]
+    mod iwarp = fixture(["siw2", "siw3"], Verbs::new, |settings| settings)
+        .address([198, 51, 100, 2])
+        .datagrams(false)
+}

@@ -1,0 +1,67 @@
+//! What links cost, and that they give it back.
+
+use std::process::Command;
+
+use tagwire_runtime::{ErrorKind, Tag};
+
+use crate::rig::*;
+
+/// The kernel's counts of each device's objects, and this process's descriptors.
+fn held() -> (String, usize) {
+    (sh("rdma resource show"), std::fs::read_dir("/proc/self/fd").unwrap().count())
+}
+
+guest_tests! {
+    async fn cycles_of_open_fail_and_close_leave_nothing_behind() {
+        for (near, far, cycles) in [("rxe0", "rxe1", 40), ("siw2", "siw3", 10)] {
+            let (client, server) = (worker(on(near)), worker(on(far)));
+            let dead = revoked_key(&server).await;
+            let cycle = async |number: usize| {
+                let (a, b) = join(&client, &server, "127.0.0.1").await.unwrap();
+                let refusal = a.peer.put(&dead, 0, "late").await.unwrap_err();
+                assert_eq!(refusal.kind(), ErrorKind::Refused);
+                // Every other link closes while its queue pair is still being replaced.
+                if number.is_multiple_of(2) {
+                    exercise(&a, &b, 100).await;
+                }
+                a.peer.close().await.unwrap();
+                assert_eq!(b.peer.closed().await.kind(), ErrorKind::Closed);
+            };
+            let pinned = || client.counters().pinned_bytes + server.counters().pinned_bytes;
+            cycle(0).await;
+            let before = (held(), pinned());
+            for number in 1..=cycles {
+                cycle(number).await;
+            }
+            until(|| (held(), pinned()) <= before).await;
+        }
+    }
+
+    async fn an_idle_link_pins_48_kib_and_a_dropped_worker_nothing() {
+        let before = held();
+        let (client, server) = (worker(on("rxe0")), worker(on("rxe1")));
+        let mut links = vec![join(&client, &server, "192.0.2.2").await.unwrap()];
+        let first = client.counters().pinned_bytes;
+        for _ in 0..10 {
+            links.push(join(&client, &server, "192.0.2.2").await.unwrap());
+        }
+        assert_eq!(client.counters().pinned_bytes - first, 10 * (48 << 10));
+        drop((links, client, server));
+        until(|| held() == before).await;
+    }
+
+    async fn a_child_inherits_no_descriptor_and_harms_no_transfer() {
+        for (a, b) in [roce().await, iwarp().await] {
+            a.peer.send(Tag(1), pattern(1, 8 * MIB)).await.unwrap();
+            a.peer.send(Tag(2), "passes it").await.unwrap();
+            b.peer.recv(Tag(2)).await.unwrap();
+            let mut command = Command::new("ls");
+            // SAFETY: the hook does nothing. Having one makes this a real fork.
+            unsafe { std::os::unix::process::CommandExt::pre_exec(&mut command, || Ok(())) };
+            let listing = command.args(["-l", "/proc/self/fd/"]).output().unwrap().stdout;
+            let listing = String::from_utf8(listing).unwrap();
+            assert!(listing.contains("pipe:") && !listing.contains("infiniband"), "{listing}");
+            assert!(b.peer.recv(Tag(1)).await.unwrap()[..] == pattern(1, 8 * MIB));
+        }
+    }
+}
