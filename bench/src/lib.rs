@@ -7,6 +7,7 @@
 
 mod cli;
 mod compare;
+mod fabric;
 mod failure;
 mod interrupt;
 mod load;

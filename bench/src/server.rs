@@ -9,6 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::cli::flags::{ServeArgs, ServerArgs};
+use crate::fabric::{self, SETTINGS};
 use crate::failure::{Failure, Result};
 use crate::interrupt::Interrupt;
 use crate::report::{self, Report};
@@ -108,6 +109,7 @@ async fn attend(
         match request.tag() {
             PING => request.reply(&[][..]).await?,
             OPEN => return host.run_test(&control, request, report, interrupt).await.map(Some),
+            SETTINGS => fabric::send_settings(request, host.settings.config().devices()).await?,
             // It may come from a later version. Dropping the request tells its caller.
             _ => drop(request),
         }

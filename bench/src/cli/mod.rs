@@ -8,6 +8,7 @@ use clap::{Parser, Subcommand};
 use tokio::runtime::{Builder, Runtime};
 
 use self::flags::{CompareArgs, ServeArgs, TestArgs};
+use crate::fabric::{self, DevicesArgs, DoctorArgs};
 use crate::failure::{Failure, Result};
 use crate::session::plan::Test;
 use crate::settings::MoreTransports;
@@ -46,6 +47,10 @@ enum Command {
     Compare(CompareArgs),
     /// Serve any number of tests until stopped
     Serve(ServeArgs),
+    /// List this host's RDMA devices, with their ports and GID tables
+    Devices(DevicesArgs),
+    /// Check this host, and another, for lossless RoCE v2. It changes nothing
+    Doctor(DoctorArgs),
 }
 
 pub(crate) fn run(more: MoreTransports) -> Result<()> {
@@ -64,6 +69,8 @@ pub(crate) fn run(more: MoreTransports) -> Result<()> {
             Command::AtomicLat(args) => test(Test::AtomicLat, args).await,
             Command::Compare(args) => compare::run(args, more.clone()).await,
             Command::Serve(args) => server::serve(args, more.clone()).await,
+            Command::Devices(args) => fabric::devices(args),
+            Command::Doctor(args) => fabric::doctor(args, more.clone()).await,
         }
     });
     // A name lookup that was given up may still be blocking its thread.

@@ -1,6 +1,7 @@
 //! The `tagwire` binary on one host, with no RDMA device.
 
 mod compare;
+mod fabric;
 mod failures;
 #[path = "../harness/mod.rs"]
 mod harness;

@@ -1,0 +1,83 @@
+//! `tagwire devices`: each RDMA device and port, with its GID table.
+
+use clap::Args;
+use serde_json::json;
+use tagwire::transport::printable;
+
+use super::{
+    VERSION,
+    inventory::{self, Device, Gid, Port},
+    table::align,
+};
+use crate::{
+    failure::{Failure, Result},
+    report::{note, print},
+};
+
+#[derive(Args, Debug)]
+pub(crate) struct DevicesArgs {
+    /// Show only this device
+    #[arg(short = 'd', long = "ib-dev")]
+    device: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn devices(args: DevicesArgs) -> Result<()> {
+    let devices: Vec<Device> = inventory::list().map_err(Failure::run)?;
+    let devices: Vec<Device> = inventory::select(devices, args.device.as_slice())?;
+    if args.json {
+        return print(json!({ "version": VERSION, "devices": devices }));
+    }
+    if devices.is_empty() {
+        note("This host has no RDMA device; `tagwire doctor` says what to do.");
+        return Ok(());
+    }
+    let lines = devices.iter().flat_map(describe).map(|line| printable(line.as_bytes()));
+    print(lines.collect::<Vec<String>>().join("\n"))?;
+    print("* marks the GID that tagwire picks, unless the route to a peer leads through another.")
+}
+
+fn describe(device: &Device) -> Vec<String> {
+    let mut title: String = format!("{}  GUID {}", device.name, device.guid);
+    if !device.firmware.is_empty() {
+        title += &format!("  firmware {}", device.firmware);
+    }
+    let mut lines: Vec<String> = vec![title];
+    for port in &device.ports {
+        lines.push(format!("  port {}: {}", port.number, summary(port)));
+        let header: [String; 6] =
+            ["", "index", "type", "GID", "address", "interface"].map(String::from);
+        let rows: Vec<[String; 6]> =
+            [header].into_iter().chain(port.gids.iter().map(row)).collect();
+        lines.extend(align(&rows).iter().map(|line| format!("    {line}")));
+    }
+    lines.push(String::new());
+    lines
+}
+
+fn summary(port: &Port) -> String {
+    let mut parts: Vec<String> = vec![
+        port.state.clone(),
+        port.gbit_per_s.map_or("unknown rate".into(), |rate| format!("{rate} Gb/s")),
+        match port.lid {
+            Some(lid) => format!("{}, LID {lid}", port.link_layer),
+            None => format!("{} ({})", port.link_layer, port.protocol.name()),
+        },
+        format!("MTU {} (at most {})", port.mtu, port.max_mtu),
+    ];
+    parts.extend(port.interface.iter().map(|name| format!("interface {name}")));
+    parts.join(", ")
+}
+
+fn row(gid: &Gid) -> [String; 6] {
+    [
+        if gid.preferred { "*" } else { " " }.into(),
+        gid.index.to_string(),
+        gid.kind.clone(),
+        gid.gid.to_string(),
+        gid.address.map_or("-".into(), |address| address.to_string()),
+        gid.interface.clone().unwrap_or("-".into()),
+    ]
+}

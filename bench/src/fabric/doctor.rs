@@ -1,0 +1,91 @@
+//! `tagwire doctor`: checks a host, or two, for lossless RoCE v2.
+
+use clap::Args;
+use serde::Serialize;
+
+use super::{
+    VERSION,
+    checks::{Expected, judge},
+    finding::Finding,
+    remote::{self, Peer},
+    report,
+    script::script,
+    settings::{self, Host},
+};
+use crate::{
+    cli::flags::{LinkArgs, PORT},
+    failure::{Failure, Result},
+    report::{json, print},
+    settings::{MoreTransports, Settings},
+};
+
+#[derive(Args, Debug)]
+pub(crate) struct DoctorArgs {
+    /// A host that runs `tagwire serve`: check it too, compare the two, and try a transfer
+    host: Option<String>,
+    /// The server's TCP port
+    #[arg(short, long, default_value_t = PORT, requires = "host")]
+    port: u16,
+    /// Check only this device of this host
+    #[arg(short = 'd', long = "ib-dev")]
+    device: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Print this host's fixes as a boot script, and nothing else
+    #[arg(long, conflicts_with_all = ["host", "json"])]
+    script: bool,
+    /// With --script, also set what is right now, since a reboot resets it
+    #[arg(long, requires = "script")]
+    all: bool,
+    #[command(flatten)]
+    expected: Expected,
+}
+
+#[derive(Serialize)]
+struct Outcome<'a> {
+    version: u32,
+    ok: bool,
+    expected: &'a Expected,
+    findings: &'a [Finding],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peer: Option<&'a Peer>,
+}
+
+pub(crate) async fn doctor(args: DoctorArgs, more: MoreTransports) -> Result<()> {
+    let DoctorArgs { host, port, device, expected, .. } = &args;
+    // The transfer takes the class that is meant to be lossless, as real traffic would.
+    let link: LinkArgs =
+        LinkArgs { device: device.clone(), tclass: Some(expected.tclass), ..LinkArgs::default() };
+    let link: Settings = Settings::new(&link, more)?;
+    let here: settings::Settings = Host::read_local(link.config().devices())?;
+    let findings: Vec<Finding> = judge(&here, expected);
+    if args.script {
+        return print(script(&findings, args.all));
+    }
+    if !args.json {
+        print(report::findings(&findings))?;
+    }
+    let peer: Option<Peer> = match host {
+        Some(host) => Some(remote::examine(host, *port, &link, &findings, expected).await?),
+        None => None,
+    };
+
+    let theirs = peer.iter().flat_map(|peer| peer.findings.iter().chain([&peer.transfer]));
+    let all: Vec<&Finding> = findings.iter().chain(theirs).collect();
+    let wrong: usize = all.iter().filter(|finding| finding.is_wrong()).count();
+    if args.json {
+        let (ok, peer) = (wrong == 0, peer.as_ref());
+        print(json::line(&Outcome { version: VERSION, ok, expected, findings: &findings, peer }))?;
+    } else {
+        peer.iter().try_for_each(|peer| print(report::peer(peer)))?;
+        print(report::total(&all))?;
+    }
+    match wrong {
+        0 => Ok(()),
+        _ => Err(Failure::run(format!(
+            "{wrong} of {} findings are wrong; `tagwire doctor --script` prints a host's fixes",
+            all.len()
+        ))),
+    }
+}

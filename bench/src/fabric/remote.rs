@@ -1,0 +1,203 @@
+//! `doctor HOST`: the other host's settings, how they differ from these, and a real transfer.
+
+use std::{net::IpAddr, time::Duration};
+
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use tagwire::{ErrorKind, Message, Request, Tag, TransportInfo, Worker};
+
+use super::{
+    VERSION,
+    checks::{Expected, judge},
+    finding::{Check, Finding, Status},
+    settings::{self, Host, PortSettings},
+};
+use crate::{
+    failure::{Failure, Result},
+    interrupt::Interrupt,
+    session::{
+        client::{Session, dial},
+        control::{self, Control},
+        plan::{Limit, Plan, Point, Test},
+    },
+    settings::Settings,
+};
+
+/// An empty call to `tagwire serve`, answered by an [`Answer`].
+pub(crate) const SETTINGS: Tag = Tag(16);
+
+/// One fits any MTU and the other none, which tells a path that drops large frames from a dead one.
+const SIZES: [usize; 2] = [64, 1 << 20];
+
+#[derive(Deserialize, Serialize)]
+struct Answer<S = Result<settings::Settings, String>> {
+    version: u32,
+    settings: S,
+}
+
+#[derive(Serialize)]
+pub(super) struct Peer {
+    pub host: String,
+    /// The peer's settings, judged here. It is empty if they could not be had.
+    pub findings: Vec<Finding>,
+    pub comparison: Option<Comparison>,
+    pub transfer: Finding,
+}
+
+/// The settings of a port of each host, side by side.
+#[derive(Serialize)]
+pub(super) struct Comparison {
+    pub here: String,
+    pub there: String,
+    pub settings: Vec<Pair>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Pair {
+    pub check: Check,
+    pub here: String,
+    pub there: String,
+    pub differs: bool,
+}
+
+/// Answers a [`SETTINGS`] call with those of the `devices` named, or of all.
+pub(crate) async fn send_settings(request: Request, devices: &[String]) -> Result<()> {
+    let devices: Vec<String> = devices.to_vec();
+    let read = move || Host::read_local(&devices).map_err(|failure| failure.to_string());
+    let settings = tokio::task::spawn_blocking(read).await?;
+    control::reply(request, &Answer { version: VERSION, settings }).await
+}
+
+/// Only a wrong call is an error. A peer that cannot be reached is a finding.
+pub(super) async fn examine(
+    host: &str,
+    port: u16,
+    link: &Settings,
+    ours: &[Finding],
+    expected: &Expected,
+) -> Result<Peer> {
+    let worker: Worker = link.control_worker()?;
+    let wanted: &str = "verified sends, puts and gets over verbs";
+    let finding = |status: Status, found: &str| {
+        Finding::new("between the hosts", Check::Transfer, status, found, wanted)
+    };
+    let (theirs, address) = match fetch(&worker, host, port).await {
+        Ok(answer) => answer,
+        Err(wrong_call @ Failure::Usage(_)) => return Err(wrong_call),
+        Err(failure) => {
+            let mut transfer: Finding = finding(Status::Wrong, &failure.to_string());
+            transfer.by_hand(format!("tagwire serve -p {port}"));
+            transfer.note(Status::Wrong, "Run that on the other host, with the same tagwire.");
+            return Ok(Peer {
+                host: host.into(),
+                findings: Vec::new(),
+                comparison: None,
+                transfer,
+            });
+        }
+    };
+    let findings: Vec<Finding> = judge(&theirs, expected);
+
+    let used: Result<TransportInfo> = transfer(&worker, host, port, link).await;
+    let mut transfer: Finding = match &used {
+        Ok(used) => {
+            let found: String = format!("verified sends, puts and gets over {used}");
+            finding((used.name() == "verbs").into(), &found)
+        }
+        Err(failure) => finding(Status::Wrong, &failure.to_string()),
+    };
+    transfer.note(
+        Status::Wrong,
+        "Fix both hosts' findings first. Then check that the path passes UDP port 4791 and frames \
+         of the full MTU.",
+    );
+    let here: Option<String> = (used.as_ref().ok())
+        .and_then(|used| Some(format!("{}/{}", used.detail("device")?, used.detail("port")?)));
+    let there: Option<String> = holder(&theirs, address).map(PortSettings::name);
+    let comparison: Option<Comparison> = compare((ours, here), (&findings, there));
+    Ok(Peer { host: host.into(), findings, comparison, transfer })
+}
+
+/// The peer's settings, and the address at which it answered.
+async fn fetch(worker: &Worker, host: &str, port: u16) -> Result<(settings::Settings, IpAddr)> {
+    let control: Control = dial(worker, host, port).await?;
+    let reply: tagwire::Result<Message> = control.endpoint.call(SETTINGS, "").await;
+    control.part(None).await;
+    let reply: Message = reply.map_err(|error| match error.kind() {
+        ErrorKind::Unanswered => Failure::run(format!("{host} does not tell its settings")),
+        _ => error.into(),
+    })?;
+    let Answer::<IgnoredAny> { version, .. } = control.decode(&reply)?;
+    if version != VERSION {
+        let text: String = format!("{host} sends version {version} of the settings, not {VERSION}");
+        return Err(Failure::run(text));
+    }
+    let answer: Answer = control.decode(&reply)?;
+    let settings = answer.settings.map_err(|why| Failure::run(format!("{host} reports: {why}")))?;
+    Ok((settings, control.endpoint.peer_addr().ip().to_canonical()))
+}
+
+/// Sends, puts and gets with every byte checked, and returns the transport that carried them.
+async fn transfer(
+    worker: &Worker,
+    host: &str,
+    port: u16,
+    link: &Settings,
+) -> Result<TransportInfo> {
+    // With TCP behind it, the outcome says why verbs was not used.
+    let link: Settings = link.changed(|builder| builder.transports(["verbs", "tcp"]))?;
+    let interrupt: Interrupt = Interrupt::on_ctrl_c()?;
+    let mut used: Vec<TransportInfo> = Vec::new();
+    for test in [Test::SendBw, Test::WriteBw, Test::ReadBw] {
+        let plan: Plan = Plan { verify: true, ..Plan::new(test, SIZES[1], link.tuning()) };
+        let mut session: Session =
+            Session::open(dial(worker, host, port).await?, &link, plan).await?;
+        used.push(session.crew().link().clone());
+        for size in SIZES {
+            let point: Point = Point { size, warm_up: Duration::ZERO, limit: Limit::Count(8) };
+            let failure: Failure = match session.measure(point, &interrupt, |_| Ok(())).await {
+                Ok(_) if interrupt.is_raised() => Failure::run("interrupted"),
+                Ok(_) => continue,
+                Err(failure) => Failure::run(format!("{} of {size} bytes: {failure}", test.name())),
+            };
+            return Err(session.abandon(failure).await);
+        }
+        session.close().await?;
+    }
+    // One fallback among the three is enough to report.
+    Ok(used.swap_remove(used.iter().position(|link| link.name() != "verbs").unwrap_or(0)))
+}
+
+fn holder(settings: &settings::Settings, address: IpAddr) -> Option<&PortSettings> {
+    let mut ports = settings.ports.iter().flatten();
+    ports.find(|each| each.port.gids.iter().any(|gid| gid.address == Some(address)))
+}
+
+/// Compares the port named on each side, or else its first one with a RoCE v2 address.
+pub(super) fn compare(
+    here: (&[Finding], Option<String>),
+    there: (&[Finding], Option<String>),
+) -> Option<Comparison> {
+    let subject = |(findings, named): &(&[Finding], Option<String>)| {
+        let roce = findings.iter().filter(|it| it.check == Check::Gid && it.applies());
+        let best = roce.min_by_key(|it| (Some(&it.subject) != named.as_ref(), it.is_wrong()));
+        best.map(|finding| finding.subject.clone())
+    };
+    let (ours, theirs) = (subject(&here)?, subject(&there)?);
+    // A bond or a VLAN gives a check several findings. Those that agree count as one.
+    let value = |findings: &[Finding], subject: &str, check: Check| -> Option<String> {
+        let of_port = findings.iter().filter(|it| it.subject == subject || it.subject == "host");
+        let mut found: Vec<&str> = (of_port.filter(|it| it.check == check && it.applies()))
+            .map(|finding| if finding.unreadable { "unreadable" } else { &finding.found })
+            .collect();
+        found.dedup();
+        (!found.is_empty()).then(|| found.join("; "))
+    };
+    let pair = |check: Check| {
+        let (here, there) = (value(here.0, &ours, check), value(there.0, &theirs, check));
+        let differs: bool = here.is_some() && there.is_some() && here != there;
+        let [here, there] = [here, there].map(|value| value.unwrap_or("n/a".into()));
+        Pair { check, here, there, differs }
+    };
+    let settings: Vec<Pair> = Check::SHARED.map(pair).into();
+    Some(Comparison { here: ours, there: theirs, settings })
+}
