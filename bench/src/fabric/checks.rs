@@ -176,6 +176,7 @@ impl Judge<'_> {
         })
         // `*` does not cover root.
         .set_by(format!(r"printf '%s - memlock unlimited\n' '*' root > {limits}"))
+        .lasting()
         .note(
             Status::Wrong,
             "This holds from the next login. A systemd service needs LimitMEMLOCK=infinity, \
@@ -230,7 +231,11 @@ impl Judge<'_> {
 
     fn rdma_cm(&mut self, settings: &PortSettings) {
         let configfs: PathBuf = self.root.join("sys/kernel/config");
-        let load: String = format!("modprobe rdma_cm && {} && ", mount("configfs", &configfs));
+        let load: String = format!(
+            "{{ [ -d {} ] || {{ modprobe rdma_cm && {}; }}; }} && ",
+            quote(configfs.join("rdma_cm")),
+            mount("configfs", &configfs)
+        );
         let folder: PathBuf = configfs.join("rdma_cm").join(&settings.device);
         let make: String = format!("mkdir -p {} && ", quote(folder));
         let first: String = if self.has_rdma_cm { make } else { format!("{load}{make}") };
@@ -340,9 +345,7 @@ impl Judge<'_> {
         let (found, expected) = (port.mtu.to_string(), format!("at least {wanted}"));
         let finding = self.add(Check::RdmaMtu, (port.mtu >= wanted).into(), &found, &expected);
         if port.max_mtu >= wanted && !raise.is_empty() {
-            finding
-                .by_hand(raise.join(" && "))
-                .note(Status::Wrong, "It follows the interface MTU.");
+            finding.set_by(raise.join(" && ")).note(Status::Wrong, "It follows the interface MTU.");
         } else {
             finding.by_hand(format!("tagwire doctor --mtu {}", port.mtu));
             finding.note(Status::Wrong, "No interface MTU raises it on this device: expect less.");

@@ -137,6 +137,12 @@ impl Finding {
         self.by_hand(command)
     }
 
+    /// Marks a setting that outlasts a reboot, so that a script sets it only if it is wrong.
+    pub fn lasting(&mut self) -> &mut Self {
+        self.setter = self.fix.clone();
+        self
+    }
+
     /// Puts commands in front of the setter that only a host which has just booted needs.
     pub fn after_boot(&mut self, first: &str) {
         self.setter = self.setter.take().map(|setter| format!("{first}{setter}"));

@@ -65,7 +65,7 @@ const TOOLS: [(&str, &str); 7] = [
     ("mkdir", r#"command -p mkdir -p "$2/ports/1""#),
     ("modprobe", r#"[ "$1" = rdma_cm ]"#),
     ("mountpoint", r#"[ -d "$2/mlx5" ] || [ -d "$2/rdma_cm" ]"#),
-    ("mount", r#"command -p mkdir -p "$4/mlx5/0000:3b:00.0/cc_params""#),
+    ("mount", r#"[ "$2" = configfs ] || command -p mkdir -p "$4/mlx5/0000:3b:00.0/cc_params""#),
 ];
 
 struct Fixture {
@@ -301,7 +301,11 @@ fn a_script_with_all_sets_a_rebooted_host_up_again() {
     let right = host.fix("");
     assert!(!script(&right, false).contains("|| status=1"));
     let everything = script(&right, true);
+    assert!(!everything.contains("memlock"));
     let rebooted = Fixture::connectx();
+    let limits = "etc/security/limits.d/90-tagwire.conf";
+    rebooted.write(limits, &host.read(limits));
+    rebooted.remove("sys/kernel/config/rdma_cm");
     let (from, to) = (host.root.path().to_str().unwrap(), rebooted.root.path().to_str().unwrap());
     assert!(rebooted.run(&everything.replace(from, to)).status.success());
     assert_eq!(with(Status::Wrong, &rebooted.findings("")), []);
