@@ -114,6 +114,12 @@ built() {
     jq -r --arg name "$name" 'select(.target.name == $name) | .executable // empty'
 }
 
+# in_softroce COMMAND...: runs COMMAND in the guest, from an empty folder. The guest caches the
+# host's files except under the current folder, so its programs start several times as fast.
+in_softroce() (
+  cd "$(mktemp -d -p "${scratch:?}")" && "$repo/scripts/softroce" "$@"
+)
+
 # await_listener PORT PID: returns once a TCP socket listens on PORT, and fails if PID ends first.
 # It reads the kernel's table, because a trial connection would use up a one-client server.
 await_listener() {
