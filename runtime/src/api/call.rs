@@ -21,7 +21,7 @@ impl Endpoint {
     /// If the future is dropped, the request arrives whole or not at all, and its reply is thrown
     /// away.
     pub async fn call(&self, tag: Tag, payload: impl Into<Bytes>) -> Result<Message> {
-        let call: u64 = self.0.calls.fetch_add(1, Ordering::Relaxed);
+        let call: u64 = self.0.facts.calls.fetch_add(1, Ordering::Relaxed);
         let mut receiver = Receiver::new(self, space::REPLY, Tag(call));
         receiver.post();
         let header: Header =

@@ -38,7 +38,7 @@ impl Endpoint {
     /// # Cancel safety
     /// A dropped call counts as made, and the peer's channel then leads nowhere.
     pub async fn datagrams(&self) -> Result<Datagrams> {
-        let tag: u64 = self.0.datagram_ports.fetch_add(1, Ordering::Relaxed);
+        let tag: u64 = self.0.facts.datagram_ports.fetch_add(1, Ordering::Relaxed);
         let opened: Result<Box<dyn DatagramPort>> = self.shared().with(|core| {
             core.engine.peer(self.0.id).check_open()?;
             let gone = || Error::new(ErrorKind::Closed, "the endpoint is ending");

@@ -20,12 +20,14 @@ use crate::{Counters, Error, Result, TransportInfo};
 #[derive(Clone)]
 pub struct Endpoint(pub(crate) Arc<Handle>);
 
-/// What the hello found out.
+/// What the hello found out, and what else must outlast any one handle.
 pub(crate) struct Facts {
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
     pub(crate) peer_worker: u64,
     pub(crate) transport: TransportInfo,
+    pub(crate) calls: AtomicU64,
+    pub(crate) datagram_ports: AtomicU64,
     pub(crate) certificate: Option<Box<[u8]>>,
 }
 
@@ -33,13 +35,11 @@ pub(crate) struct Handle {
     pub(super) shared: Arc<Shared>,
     pub(crate) id: PeerId,
     pub(super) facts: Arc<Facts>,
-    pub(super) calls: AtomicU64,
-    pub(super) datagram_ports: AtomicU64,
 }
 
 impl Handle {
     pub(crate) fn new(shared: Arc<Shared>, id: PeerId, facts: Arc<Facts>) -> Self {
-        Self { shared, id, facts, calls: AtomicU64::new(0), datagram_ports: AtomicU64::new(0) }
+        Self { shared, id, facts }
     }
 }
 

@@ -241,7 +241,7 @@ receiving_methods!(
 receiving_methods!(
     Worker,
     "from any peer",
-    "It waits on when a peer dies, even in the middle of its message."
+    "It waits on when a peer dies, even in the middle of its message. If there is no memory for a message, its endpoint ends."
 );
 
 /// A [`Stream`] of the messages that a filter accepts. Made by [`Endpoint::messages`] or

@@ -18,6 +18,7 @@ use crate::{Endpoint, Error, ErrorKind, Fallback, Result, TransportInfo};
 
 /// Runs the rest of the hello on a channel whose [preambles](hello::greet) have been swapped.
 pub(crate) async fn establish(shared: &Arc<Shared>, mut channel: Channel) -> Result<Endpoint> {
+    shared.with(|core| core.engine.check_room())?;
     let ours: Hello = Hello {
         worker: shared.id,
         max_message_len: shared.config.max_message_len(),
@@ -54,6 +55,8 @@ pub(crate) async fn establish(shared: &Arc<Shared>, mut channel: Channel) -> Res
         local: channel.local,
         peer: channel.peer,
         peer_worker: theirs.worker,
+        calls: 0.into(),
+        datagram_ports: 0.into(),
         transport,
         certificate,
     };

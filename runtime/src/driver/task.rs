@@ -173,7 +173,11 @@ impl Pace {
         let step: Step =
             received.max(core.write(id).map_err(|cause| last_words(core, id, cx, cause))?);
 
-        core.engine.check_readable(id)?;
+        // What the check has to say to the peer goes out with the next pass.
+        let unsent: usize = core.engine.peer(id).outbox.len();
+        core.engine.check(id)?;
+        let step: Step =
+            if core.engine.peer(id).outbox.len() > unsent { Step::CutShort } else { step };
         if core.engine.peer(id).wants_flush()
             && let Some(link) = core.link(id)
             && link.poll_flush(cx)?.is_ready()

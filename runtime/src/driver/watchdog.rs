@@ -47,6 +47,9 @@ pub(super) async fn watch(
                 silent = if std::mem::take(&mut peer.heard) { 0 } else { silent + 1 };
                 if silent == 1 {
                     peer.ping();
+                } else if std::mem::take(&mut peer.heard_payload) {
+                    // On a slow link, the sender's ping may wait longer than its deadline behind that.
+                    peer.pong();
                 }
             });
         }

@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// What an ended peer costs beyond its messages.
 const ORPHAN_COST: u64 = 4096;
+const LEAST_FOR_ORPHANS: u64 = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Closing {
@@ -26,6 +27,11 @@ pub(super) struct Closing {
     pub(super) peer_closed: bool,
     /// Why no more messages will come, once the application may know.
     silence: Option<Error>,
+    /// Why the driver is to end the endpoint.
+    fault: Option<Error>,
+    said_deaf: bool,
+    /// Set once the peer has said that it will acknowledge no more.
+    peer_deaf: Option<Error>,
     ended: bool,
     /// Whether it has been without a handle since it ended.
     orphaned: bool,
@@ -83,6 +89,9 @@ impl Peer {
         let count: u64 = self.sending.admitted;
         if self.closing.acked >= count {
             return ops.finish(op, Ok(0));
+        }
+        if let Some(error) = &self.closing.peer_deaf {
+            return ops.finish(op, Err(error.clone()));
         }
         if std::mem::replace(&mut self.closing.ack_asked, count) < count {
             self.emit(Frame::Flush { count });
@@ -147,6 +156,21 @@ impl Peer {
             ops.finish(op, Ok(0));
         }
         Ok(())
+    }
+
+    pub(super) fn condemn(&mut self, cause: Error) {
+        self.closing.fault.get_or_insert(cause);
+        self.kick();
+    }
+
+    pub(super) fn on_deaf(&mut self, ops: &mut Ops) {
+        let why: &str = "the peer dropped the endpoint with messages unread";
+        let error: Error = self.blame(&Error::new(ErrorKind::Closed, why));
+        if !self.close_is_acked() {
+            self.settle_close(Err(error.clone()), ops);
+        }
+        self.closing.flushes.drain(..).for_each(|(_, op)| ops.finish(op, Err(error.clone())));
+        self.closing.peer_deaf = Some(error);
     }
 
     pub(super) fn on_close(&mut self) -> Result<()> {
@@ -220,18 +244,38 @@ impl Engine {
         done.then_some(closed)
     }
 
-    /// An error if the peer waits for this side to read, which nothing here can do any more.
-    /// This side's own messages are delivered first.
+    /// An error if the endpoint must end although its link works.
     #[inline]
-    pub(crate) fn check_readable(&mut self, id: PeerId) -> Result<()> {
-        let peer: &Peer = &self.peers[id as usize];
-        let stuck = || peer.receiving.has_offered() || peer.credit.is_spent();
+    pub(crate) fn check(&mut self, id: PeerId) -> Result<()> {
+        let peer: &mut Peer = &mut self.peers[id as usize];
+        peer.closing.fault.clone().map_or(Ok(()), Err)?;
         let deaf: bool = peer.handles == 0 && !self.reads_any_source;
-        if deaf && peer.close_is_acked() && !peer.receiving.is_arriving() && stuck() {
+        let stuck = || peer.receiving.has_offered() || peer.credit.is_spent();
+        if !(deaf && !peer.receiving.is_arriving() && stuck()) {
+            return Ok(());
+        }
+        // The peer waits for reading that cannot happen. This side's own messages still go first,
+        // unless the peer cannot read either.
+        if !std::mem::replace(&mut peer.closing.said_deaf, true) {
+            peer.emit(Frame::Deaf {});
+        }
+        if peer.close_is_acked() || peer.closing.peer_deaf.is_some() {
             return Err(Error::new(
                 ErrorKind::Closed,
                 "the endpoint was dropped with its receive budget full",
             ));
+        }
+        Ok(())
+    }
+
+    /// An error if the unread messages of ended endpoints leave no room for another peer.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        let orphans = self.peers.iter().filter(|(_, peer)| peer.handles == 0 && peer.has_ended());
+        let held: u64 = orphans.map(|(_, peer)| peer.credit.share() + ORPHAN_COST).sum();
+        if held > self.budget.limit.max(LEAST_FOR_ORPHANS) {
+            let text: &str =
+                "unread messages of ended endpoints fill the worker_budget; receive them first";
+            return Err(Error::new(ErrorKind::Exhausted, text));
         }
         Ok(())
     }

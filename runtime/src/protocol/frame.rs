@@ -146,6 +146,8 @@ frames! {
     /// Gives up a claim, held or waiting. It was `used` if the application got the lock.
     18 Unlock { claim: u64, used: bool },
     19 Locked { claim: u64, status: Status, holder_died: bool },
+    /// The receive budget is full, and nothing is left that could read.
+    20 Deaf {},
 }
 
 impl Frame {

@@ -66,12 +66,18 @@ impl Locks {
 
     /// Ends all claims of a peer that is gone.
     pub(super) fn abandon(&mut self, peer: PeerId) {
-        let claims: Vec<Claim> =
-            self.claims.keys().filter(|claim| claim.peer == Some(peer)).copied().collect();
-        let ended: Vec<(LockId, bool)> =
-            claims.into_iter().filter_map(|claim| self.remove(claim)).collect();
-        self.tainted.extend(ended.iter().filter(|(_, held)| *held).map(|(id, _)| *id));
-        ended.into_iter().for_each(|(id, _)| self.pass_on(id));
+        let mut touched: foldhash::HashSet<LockId> = foldhash::HashSet::default();
+        for (_, (id, held)) in self.claims.extract_if(|claim, _| claim.peer == Some(peer)) {
+            let lock: &mut Lock = self.locks.get_mut(&id).expect("a claim has a lock");
+            if touched.insert(id) {
+                lock.queue.retain(|(claim, _)| claim.peer != Some(peer));
+            }
+            if held {
+                lock.holders -= 1;
+                self.tainted.insert(id);
+            }
+        }
+        touched.into_iter().for_each(|id| self.pass_on(id));
     }
 
     /// Forgets a region's locks, and returns their claims with whether each held its lock.

@@ -189,7 +189,7 @@ impl Engine {
     pub(crate) fn hasten(&mut self, pattern: &Pattern) -> crate::Result<bool> {
         let Some(key) = self.first_queued(pattern) else { return Ok(false) };
         match self.mailbox.messages[key as usize].body {
-            Body::Offered => self.fetch(key)?,
+            Body::Offered => self.fetch_for(key, pattern.source)?,
             Body::Lost => return Err(self.take_lost(key)),
             _ => {}
         }
@@ -338,7 +338,8 @@ impl Engine {
         match message.body {
             Body::Whole(_) => receive.wake(),
             Body::Offered => {
-                if let Err(error) = self.fetch(key) {
+                let scope: Option<PeerId> = receive.pattern.source;
+                if let Err(error) = self.fetch_for(key, scope) {
                     self.mailbox.receives[receive_key as usize].fail(error);
                     self.mailbox.messages[key as usize].standing = Standing::Loose;
                     return false;

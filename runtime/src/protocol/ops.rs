@@ -60,6 +60,10 @@ impl Ops {
         Poll::Pending
     }
 
+    pub(super) fn is_detached(&self, id: OpId) -> bool {
+        self.0[id.0].detached
+    }
+
     /// Lets the operation run on unobserved. The id is spent.
     pub(crate) fn detach(&mut self, id: OpId) {
         let op: &mut Op = &mut self.0[id.0];

@@ -59,6 +59,8 @@ pub(crate) struct Peer {
     pub(crate) scheduled: bool,
     /// Whether any bytes came since the caller last cleared this.
     pub(crate) heard: bool,
+    /// Whether any of those were payload.
+    pub(crate) heard_payload: bool,
     /// The number of the application's handles.
     pub(crate) handles: u32,
     pub(super) reader: Reader,
@@ -84,6 +86,7 @@ impl Peer {
             driver: Waker::noop().clone(),
             scheduled: true,
             heard: true,
+            heard_payload: false,
             handles: 0,
             reader: Reader::default(),
             sending: Sending::new(config),
@@ -126,6 +129,10 @@ impl Peer {
         self.post(Frame::Ping {});
     }
 
+    pub(crate) fn pong(&mut self) {
+        self.post(Frame::Pong {});
+    }
+
     pub(super) fn submit(&mut self, id: WorkId, work: Work) {
         let id: u64 = match id {
             WorkId::Send { charge } => (charge as u64) << 2,
@@ -141,17 +148,24 @@ impl Peer {
         error.context(&self.terms.name)
     }
 
+    #[inline]
+    pub(super) fn has_bulk(&self) -> bool {
+        self.sending.is_streaming() || self.serving.has_reply() || self.accessing.has_piece()
+    }
+
     /// Gives pieces of payloads, replies and accesses their turns while the outbox is short, so that
     /// a small message never waits behind much. Returns whether more waits.
     #[inline]
     pub(super) fn pump_bulk(&mut self, ops: &mut Ops, regions: &Regions) -> bool {
-        while self.sending.is_streaming() || self.serving.has_reply() || self.accessing.has_piece()
-        {
-            if self.outbox.len() >= 2 * self.terms.piece_len
+        while self.has_bulk() {
+            let messages_first: bool = self.sending.since_bulk == 0 && self.has_sendable_message();
+            if messages_first
+                || self.outbox.len() >= 2 * self.terms.piece_len
                 || !self.sending.may_share(&self.outbox)
             {
                 return true;
             }
+            self.sending.since_bulk = 0;
             self.emit_reply(regions);
             self.emit_access(ops);
             self.emit_data(ops);

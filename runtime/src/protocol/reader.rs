@@ -146,6 +146,7 @@ impl Engine {
             Frame::Close {} => peer.on_close()?,
             Frame::Ping {} => peer.emit(Frame::Pong {}),
             Frame::Pong {} => {}
+            Frame::Deaf {} => peer.on_deaf(&mut self.ops),
             Frame::Put { place, len } => {
                 let target: Result<Span, Status> = self.regions.writable(place, len);
                 let status: Status = target.as_ref().err().copied().unwrap_or(Status::Ok);
@@ -192,6 +193,7 @@ impl Engine {
         let peer: &mut Peer = &mut self.peers[id as usize];
         let payload: &mut Arriving = peer.reader.payload.as_mut().expect("a payload is arriving");
         payload.remaining -= count;
+        peer.heard_payload = true;
         if payload.remaining > 0 {
             payload.target.iter_mut().for_each(|target| target.advance(count));
             return Ok(());

@@ -123,8 +123,20 @@ impl Engine {
         Ok(seq)
     }
 
+    /// Fetches for a receive on `scope`. One on the worker never fails because of one peer, so if
+    /// there is no memory for the payload, that peer's endpoint ends instead.
+    pub(super) fn fetch_for(&mut self, key: u32, scope: Option<PeerId>) -> Result<()> {
+        match self.fetch(key) {
+            Err(error) if scope.is_none() => {
+                self.peer(self.mailbox.messages[key as usize].source).condemn(error);
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Asks the sender for an offered payload.
-    pub(super) fn fetch(&mut self, key: u32) -> Result<()> {
+    fn fetch(&mut self, key: u32) -> Result<()> {
         let Incoming { source, seq, header: Header { len, .. }, standing, .. } =
             self.mailbox.messages[key as usize];
         let peer: &mut Peer = self.peer(source);

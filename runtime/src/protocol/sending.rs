@@ -16,6 +16,10 @@ use crate::{Config, Error, Result};
 const OVERHEAD: usize = 256;
 /// Messages stay in the backlog while the outbox holds this much.
 const OUTBOX_FULL: usize = 1 << 20;
+/// Messages send this much before waiting pieces have a turn.
+const MESSAGES_TURN: usize = 256 << 10;
+/// The most sends that may stand in line with nobody waiting for them, such as answers to requests.
+const MOST_DETACHED: usize = 1 << 16;
 /// A payload streams this much before the next has a turn.
 pub(super) const TURN: usize = 4 << 20;
 
@@ -46,6 +50,8 @@ pub(super) struct Sending {
     streaming: VecDeque<Offered>,
     /// What the first of `streaming` has sent in its turn.
     streamed: usize,
+    /// What messages have taken of the link since pieces last had a turn.
+    pub(super) since_bulk: usize,
     confirms: HashMap<u64, OpId>,
     pub(super) admitted: u64,
     budget: usize,
@@ -65,6 +71,7 @@ impl Sending {
             offered: VecDeque::new(),
             streaming: VecDeque::new(),
             streamed: 0,
+            since_bulk: 0,
             confirms: HashMap::default(),
             admitted: 0,
             budget: config.send_budget(),
@@ -131,6 +138,12 @@ impl Peer {
         }
     }
 
+    #[inline]
+    fn is_messages_turn(&self) -> bool {
+        self.sending.may_share(&self.outbox)
+            && (self.sending.since_bulk < MESSAGES_TURN || !self.has_bulk())
+    }
+
     /// Sends a short payload by copy if nothing stands in the way, and says whether it did.
     #[inline]
     pub(crate) fn send_at_once(&mut self, header: Header, payload: &[u8]) -> bool {
@@ -138,7 +151,7 @@ impl Peer {
             && !header.confirm
             && self.is_open()
             && self.sending.is_announced()
-            && self.sending.may_share(&self.outbox)
+            && self.is_messages_turn()
             && self.way(header.len) == Some(Way::Eager);
         if clear {
             self.count_admitted(header.len);
@@ -172,7 +185,13 @@ impl Peer {
     }
 
     pub(super) fn wait_in_line(&mut self, op: OpId, waiter: Waiter, ops: &mut Ops) {
-        self.sending.waiting.push_back((op, waiter));
+        let waiting: &mut VecDeque<(OpId, Waiter)> = &mut self.sending.waiting;
+        waiting.push_back((op, waiter));
+        if waiting.len().is_multiple_of(2 * MOST_DETACHED)
+            && waiting.iter().filter(|(op, _)| ops.is_detached(*op)).count() > MOST_DETACHED
+        {
+            self.condemn(Error::protocol("the peer sends requests but takes no answers"));
+        }
         self.admit_waiting(ops);
     }
 
@@ -232,6 +251,7 @@ impl Peer {
             self.counters.bytes_copied += header.len as u64;
         }
         self.counters.eager_sent += 1;
+        self.sending.since_bulk += header.len + OVERHEAD;
         self.emit(Frame::Message { header });
     }
 
@@ -246,7 +266,7 @@ impl Peer {
             let way: Option<Way> = self.way(next.header.len);
             let was_stalled: bool = std::mem::replace(&mut self.sending.stalled, way.is_none());
             self.counters.credit_waits += u64::from(way.is_none() && !was_stalled);
-            let Some(way) = way.filter(|_| self.sending.may_share(&self.outbox)) else { return };
+            let Some(way) = way.filter(|_| self.is_messages_turn()) else { return };
             let seq: u64 = self.sending.admitted - self.sending.backlog.len() as u64;
             let Outgoing { header, mut payload } =
                 self.sending.backlog.pop_front().expect("it was just seen");
@@ -260,6 +280,7 @@ impl Peer {
             } else {
                 self.sending.header_credit -= 1;
                 self.counters.rendezvous_sent += 1;
+                self.sending.since_bulk += OVERHEAD;
                 self.emit(Frame::Offer { header });
                 self.sending.offered.push_back(Offered { seq, payload, charge });
             }

@@ -9,7 +9,7 @@ fn number() -> impl Strategy<Value = u64> + Clone {
 }
 
 fn frame() -> impl Strategy<Value = Frame> {
-    (0..19usize, [number(), number(), number(), number()], any::<bool>()).prop_map(
+    (0..20usize, [number(), number(), number(), number()], any::<bool>()).prop_map(
         |(kind, [a, b, c, d], flag)| {
             let (len, space) = (b as usize, [0, 0, 1, 2, 16, u32::MAX][c as usize % 6]);
             let header =
@@ -37,6 +37,7 @@ fn frame() -> impl Strategy<Value = Frame> {
                 Frame::Lock { claim: b, region: a, slot: c, exclusive: flag },
                 Frame::Unlock { claim: b, used: flag },
                 Frame::Locked { claim: a, status, holder_died: flag },
+                Frame::Deaf {},
             ][kind]
         },
     )

@@ -69,6 +69,11 @@ impl Pair {
         let mut bytes = vec![0; room.min(peer.outbox.len())];
         peer.outbox.copy_to(&mut bytes);
         this.wire.extend(bytes);
+        if let Err(cause) = this.engine.check(0) {
+            self.end(side, &cause);
+            return true;
+        }
+        let peer = this.engine.peer(0);
         peer.scheduled = more || !peer.outbox.is_empty();
         if peer.wants_flush()
             && let Some(end) = this.engine.flushed(0)

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 
 use super::pair::{EAGER, Pair};
 use crate::memory::Landing;
-use crate::protocol::frame::{Header, Place, TINY};
+use crate::protocol::frame::{Frame, Header, Place, TINY};
 use crate::protocol::matcher::Pattern;
 use crate::protocol::{Delivery, Engine, OpId, Payload, ReceiveId, Request, Transfer};
 use crate::transport::Gather;
@@ -288,11 +288,7 @@ proptest! {
 #[test]
 fn a_receiver_that_posts_nothing_holds_its_budgets_and_no_more() {
     let config = Config::builder().receive_budget(1 << 20).header_budget(5000).send_budget(1 << 20);
-    let mut world = World {
-        pair: Pair::new(&config.build().unwrap(), false),
-        apps: Default::default(),
-        cut: false,
-    };
+    let mut world = world(config);
     world.step(0, &Step::Send { tag: 0, len: 1000, count: 8000, confirm: false });
     world.pair.settle();
     let receiver = world.pair.0[1].engine.peer(0);
@@ -301,4 +297,66 @@ fn a_receiver_that_posts_nothing_holds_its_budgets_and_no_more() {
     assert!((1500..=5000).contains(&receiver.credit.waiting()), "{}", receiver.credit.waiting());
     world.read_all();
     assert!(world.apps[1].due[0].is_empty());
+}
+
+fn world(config: crate::ConfigBuilder) -> World {
+    World { pair: Pair::new(&config.build().unwrap(), false), apps: Default::default(), cut: false }
+}
+
+#[test]
+fn a_put_passes_a_backlog_of_messages() {
+    for coalesce in [true, false] {
+        let mut world = world(Config::builder().coalesce(coalesce).receive_budget(64 << 20));
+        let memory = Landing::new(vec![0; REGION].into());
+        world.pair.0[1].engine.expose(1, memory.span().witnessed(()), Access::WRITE);
+        world.step(0, &Step::Send { tag: 0, len: 8000, count: 1000, confirm: false });
+        world.pair.settle();
+        world.step(0, &Step::Send { tag: 0, len: 8000, count: 2000, confirm: false });
+        world.step(0, &Step::Put { len: 100 });
+        while poll(&mut world.pair.0[0].engine, world.apps[0].puts[0]).is_pending() {
+            for side in [0, 1] {
+                world.pair.drive(side, 20_000);
+                world.pair.deliver(1 - side, usize::MAX);
+            }
+        }
+        assert!(world.pair.0[1].engine.peer(0).counters.messages_received < 1300);
+    }
+}
+
+#[test]
+fn endpoints_that_are_dropped_with_full_budgets_end() {
+    let mut world = world(Config::builder().receive_budget(64 << 10));
+    for side in [0, 1] {
+        world.step(side, &Step::Send { tag: 0, len: 100_000, count: 1, confirm: false });
+    }
+    let engine = &mut world.pair.0[1].engine;
+    let close = engine.peers[0].close(&mut engine.ops).unwrap();
+    world.pair.0[0].engine.release(0);
+    world.pair.settle();
+    assert!(matches!(poll(&mut world.pair.0[1].engine, close), Poll::Ready(Err(_))));
+    assert!(world.pair.0[0].ended.is_none(), "its own message can still be read");
+    world.pair.0[1].engine.release(0);
+    world.pair.settle();
+    assert!(world.pair.0.iter().all(|side| side.engine.is_empty()));
+}
+
+#[test]
+fn a_message_that_no_memory_holds_ends_its_endpoint_and_spares_the_worker() {
+    let mut world = world(Config::builder().max_message_len(1 << 46));
+    world.step(0, &Step::Post { tag: 0, capacity: None, any_source: true });
+    // Together they exceed the address space, whatever the kernel's overcommit policy is.
+    let engine = &mut world.pair.0[0].engine;
+    let any = Pattern { tag: 0, mask: 0, space: 0, source: None };
+    let receives = [(); 3].map(|()| engine.post_receive(any, None));
+    let mut offers = Vec::new();
+    for _ in 0..4 {
+        Frame::Offer { header: Header { len: 1 << 46, ..Header::default() } }.encode(&mut offers);
+    }
+    engine.feed(0, 0, &offers).unwrap();
+    world.pair.drive(0, 0);
+    assert_eq!(world.pair.0[0].ended.as_ref().map(Error::kind), Some(ErrorKind::Exhausted));
+    let engine = &mut world.pair.0[0].engine;
+    assert!(
+        receives.iter().all(|&receive| engine.poll_receive(receive, Waker::noop()).is_pending())
+    );
 }
