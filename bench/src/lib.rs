@@ -10,6 +10,7 @@ mod compare;
 mod fabric;
 mod failure;
 mod interrupt;
+mod keygen;
 mod load;
 mod nic;
 mod perftest;

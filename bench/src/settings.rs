@@ -55,6 +55,9 @@ impl Settings {
         }
         builder = set(builder, flags.device_port, ConfigBuilder::device_port);
         builder = set(builder, flags.gid_index, ConfigBuilder::gid_index);
+        if let Some(files) = &flags.tls {
+            builder = builder.set("tls", files)?;
+        }
         if flags.tclass.zip(flags.tos).is_some_and(|(tclass, tos)| tclass != tos) {
             return Err(Failure::usage("--tclass and -T set the same byte; give only one"));
         }

@@ -116,6 +116,9 @@ pub(crate) struct LinkArgs {
     /// Poll this long after the last activity before sleeping
     #[arg(long, value_name = "MICROSECONDS", value_parser = microseconds)]
     pub(crate) spin: Option<Duration>,
+    /// Authenticate and encrypt, with a file from `tagwire keygen` or PEM files as CA,CERT,KEY
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls: Option<String>,
 }
 
 #[derive(Args, Debug)]

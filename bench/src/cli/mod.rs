@@ -3,6 +3,8 @@
 pub(crate) mod flags;
 mod foreign;
 
+use std::path::PathBuf;
+
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand};
 use tokio::runtime::{Builder, Runtime};
@@ -12,7 +14,7 @@ use crate::fabric::{self, DevicesArgs, DoctorArgs};
 use crate::failure::{Failure, Result};
 use crate::session::plan::Test;
 use crate::settings::MoreTransports;
-use crate::{compare, perftest, server};
+use crate::{compare, keygen, perftest, server};
 
 /// Measures and checks links over RDMA, shared memory and TCP.
 ///
@@ -51,6 +53,11 @@ enum Command {
     Devices(DevicesArgs),
     /// Check this host, and another, for lossless RoCE v2. It changes nothing
     Doctor(DoctorArgs),
+    /// Write an identity for --tls that all members of a cluster share
+    Keygen {
+        /// The new file, which only its owner may read
+        file: PathBuf,
+    },
 }
 
 pub(crate) fn run(more: MoreTransports) -> Result<()> {
@@ -71,6 +78,7 @@ pub(crate) fn run(more: MoreTransports) -> Result<()> {
             Command::Serve(args) => server::serve(args, more.clone()).await,
             Command::Devices(args) => fabric::devices(args),
             Command::Doctor(args) => fabric::doctor(args, more.clone()).await,
+            Command::Keygen { file } => keygen::run(&file),
         }
     });
     // A name lookup that was given up may still be blocking its thread.

@@ -37,6 +37,7 @@ impl LocalServer {
         command.arg(format!("--listen={}", path.server));
         command.args(flags.device_port.map(|port| format!("--ib-port={port}")));
         command.args(flags.gid_index.map(|index| format!("--gid-index={index}")));
+        command.args(flags.tls.iter().map(|files| format!("--tls={files}")));
         let mut description: String = "a second process on this host".to_owned();
         if let Some((client, server)) = &path.devices {
             *settings = settings.changed(|builder| builder.devices([client]))?;

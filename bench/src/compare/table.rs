@@ -10,7 +10,8 @@ pub(super) fn header(outline: &Outline, config: &Config, verify: bool) -> String
     let mut lines: Vec<String> =
         vec![format!("tagwire {} against {}", env!("CARGO_PKG_VERSION"), outline.server)];
     for transport in &outline.transports {
-        let details = ["device", "gid_type", "mtu"].into_iter().zip(["", "", "MTU "]);
+        let details =
+            ["device", "gid_type", "mtu", "tls"].into_iter().zip(["", "", "MTU ", "TLS "]);
         let details: Vec<String> = details
             .filter_map(|(name, label)| Some(format!("{label}{}", transport.link.get(name)?)))
             .collect();

@@ -8,7 +8,8 @@ pub(super) const RULE: &str =
     "---------------------------------------------------------------------------------------";
 
 /// The labels of the details that a transport may give, in the order shown.
-const LABELS: [(&str, &str); 9] = [
+const LABELS: [(&str, &str); 10] = [
+    ("tls", "TLS"),
     ("device", "Device"),
     ("port", "Port"),
     ("link_layer", "Link type"),

@@ -52,7 +52,11 @@ impl Session {
         settings: &Settings,
         mut plan: Plan,
     ) -> Result<Self> {
-        let settings: Settings = super::host::fitted(settings, &plan)?;
+        let mut settings: Settings = super::host::fitted(settings, &plan)?;
+        // Test connections go to the address of the control connection, whose name was checked.
+        if settings.config().tls_mode().is_some() && settings.config().tls_name().is_none() {
+            settings = settings.changed(|builder| builder.tls_name("*"))?;
+        }
         let mut crew: Crew = Crew::default();
         let opening = async {
             plan.round_trip = LONGEST_ROUND_TRIP;

@@ -8,3 +8,4 @@ mod harness;
 mod relayed;
 mod reports;
 mod serve;
+mod tls;

@@ -119,6 +119,7 @@ pub(super) fn explain(cause: rustls::Error) -> Error {
         Cause::AlertReceived(Alert::CertificateExpired) => {
             ours("has expired or is not valid yet; renew it, or check both clocks")
         }
+        Cause::InvalidCertificate(Flaw::Expired) => theirs("has expired; renew it"),
         Cause::InvalidCertificate(Flaw::Revoked) => theirs("has been revoked"),
         Cause::AlertReceived(Alert::CertificateRevoked) => ours("has been revoked"),
         Cause::InvalidCertificate(Flaw::InvalidPurpose) => theirs(PURPOSE),

@@ -105,6 +105,8 @@ impl Trust {
             Err(Why::CertNotValidYet { time, not_before }) => {
                 CertificateError::NotValidYetContext { time, not_before }
             }
+            // It ends before it begins, as with `openssl x509 -days -1`.
+            Err(Why::InvalidCertValidity) => CertificateError::Expired,
             Err(Why::CertRevoked) => CertificateError::Revoked,
             Err(Why::RequiredEkuNotFoundContext(_)) => CertificateError::InvalidPurpose,
             Err(other) => CertificateError::Other(OtherError(Arc::new(other))),
