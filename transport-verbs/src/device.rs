@@ -30,8 +30,8 @@ pub(crate) struct Device {
     pub(crate) landing: Arc<Pool>,
     /// The bytes by which the streams of its links have grown.
     pub(crate) growth: AtomicUsize,
-    /// On iWARP, the destination of reads that move no bytes.
-    sink: OnceLock<Pages>,
+    /// On iWARP, the page that fences read from and into. Nothing else looks at it.
+    scrap: OnceLock<Pages>,
     pumps: Mutex<Vec<(runtime::Id, Arc<Pump>)>>,
     pub(crate) domain: Arc<Domain>,
 }
@@ -52,7 +52,7 @@ impl Device {
             incoming: Pool::new(&domain, sys::IBV_ACCESS_LOCAL_WRITE),
             landing: Pool::new(&domain, LANDING),
             growth: AtomicUsize::new(0),
-            sink: OnceLock::new(),
+            scrap: OnceLock::new(),
             pumps: Mutex::default(),
             domain,
         })
@@ -79,22 +79,31 @@ impl Device {
     pub(crate) fn prime(&self) -> Result<()> {
         self.outgoing.prime()?;
         self.incoming.prime()?;
-        if self.is_iwarp() && self.sink.get().is_none() {
-            self.landing.prime()?;
-            let sink: Pages = Pages::new(&self.domain, 4096, LANDING, Need::Essential)?;
-            self.sink.get_or_init(|| sink);
-        }
-        Ok(())
+        if self.is_iwarp() { self.landing.prime() } else { Ok(()) }
     }
 
-    /// A request that moves nothing, needs no key or receive, and completes when the peer's device
-    /// has all that was posted before it. On iWARP only a read is ever answered.
-    pub(crate) fn fence(&self, id: u64) -> Request {
-        let entry: Option<sys::ibv_sge> = self.sink.get().map(|sink| sink.entry(0, 0));
-        // No device checks the key of an empty request, but some iWARP ones reject the key 0.
-        let request: Request =
-            Request::send(id, Default::default()).one_sided(!self.is_iwarp(), 0, 1);
-        Request { entry, signalled: true, ..request }
+    /// On iWARP, the address and key that the peer's fences are to read.
+    pub(crate) fn open_scrap(&self) -> Result<(u64, u32)> {
+        let page: &Pages = match self.scrap.get() {
+            Some(page) => page,
+            None => {
+                let access: u32 = LANDING | sys::IBV_ACCESS_REMOTE_READ;
+                let page: Pages = Pages::new(&self.domain, 4096, access, Need::Essential)?;
+                self.scrap.get_or_init(|| page)
+            }
+        };
+        Ok((page.entry(0, 1).addr, page.rkey()))
+    }
+
+    /// A request that needs no receive, and completes when the peer's device has all that was
+    /// posted before it: an empty write, whose key no device checks.
+    ///
+    /// On iWARP only a read is ever answered, and siw can answer an empty one with stale bytes. So
+    /// there it reads one byte of the peer's `scrap`.
+    pub(crate) fn fence(&self, id: u64, scrap: (u64, u32)) -> Request {
+        let entry: Option<sys::ibv_sge> = self.scrap.get().map(|page| page.entry(0, 1));
+        let request: Request = Request::send(id, Default::default());
+        Request { entry, signalled: true, ..request.one_sided(entry.is_none(), scrap.0, scrap.1) }
     }
 
     /// The task that reads the device's events on the current runtime.

@@ -96,6 +96,8 @@ pub(crate) struct Terms {
     pub(crate) reads: u32,
     /// The receives that the stream starts with.
     pub(crate) window: u32,
+    /// On iWARP, the address and key that fences read.
+    pub(crate) scrap: (u64, u32),
 }
 
 impl Terms {
@@ -106,6 +108,7 @@ impl Terms {
             piece: port.max_message.min(limits.message).min(CHUNK as u32),
             reads: limits.reads.min(READS),
             window: Depths::new(limits, config).stream_receives.min(FIRST_WINDOW),
+            scrap: (0, 0),
         }
     }
 
@@ -146,12 +149,15 @@ mod tests {
         })
     }
 
-    const OURS: Terms = Terms { identity: 1, mtu: 4096, piece: 256 << 10, reads: 16, window: 4 };
+    const OURS: Terms =
+        Terms { identity: 1, mtu: 4096, piece: 256 << 10, reads: 16, window: 4, scrap: (0, 0) };
 
     #[test]
     fn each_limit_is_the_smaller_of_the_two() {
-        let peer = Terms { identity: 2, mtu: 1024, piece: 1 << 30, reads: 128, window: 3 };
-        let agreed = Terms { identity: 2, mtu: 1024, piece: 256 << 10, reads: 16, window: 3 };
+        let peer =
+            Terms { identity: 2, mtu: 1024, piece: 1 << 30, reads: 128, window: 3, scrap: (0, 0) };
+        let agreed =
+            Terms { identity: 2, mtu: 1024, piece: 256 << 10, reads: 16, window: 3, scrap: (0, 0) };
         assert_eq!(OURS.agree(peer).unwrap(), agreed);
     }
 

@@ -53,8 +53,8 @@ pub(crate) async fn join<const N: usize>(
     if path.initiator {
         for pair in pairs.iter() {
             let mut batch: Batch = Batch::default();
-            batch.push(path.device.fence(Lane::Greeting.id(0)));
-            // SAFETY: a fence names only memory of the device's, and touches none.
+            batch.push(path.device.fence(Lane::Greeting.id(0), path.terms.scrap));
+            // SAFETY: a fence names no memory but a page that the device keeps.
             unsafe { pair.post(&mut batch) }?;
         }
         for _ in 0..N {
@@ -138,7 +138,11 @@ pub(crate) async fn connect(host: &Arc<Host>, setup: &mut Setup) -> Result<Box<d
 
     let device = survey.device(local.device)?;
     let port = &survey.found[local.device].ports()[usize::from(local.port) - 1];
-    let own_terms: Terms = Terms::new(device.identity, &device.limits, port, config);
+    let mut own_terms: Terms = Terms::new(device.identity, &device.limits, port, config);
+    if device.is_iwarp() {
+        let opened = Arc::clone(&device);
+        own_terms.scrap = host.blocking(move || opened.open_scrap()).await?;
+    }
     setup.send(&wire::encode(&[own_terms])).await?;
     let terms: Terms = own_terms.agree(wire::decode_one(&setup.recv().await?)?)?;
 

@@ -27,7 +27,7 @@ pub(crate) struct Path {
     pub(crate) local: Local,
     pub(crate) peer: Candidate,
     pub(crate) interface: Option<String>,
-    /// The peer's identity and window, and the limits of both.
+    /// The peer's identity, window and scrap page, and the limits of both.
     pub(crate) terms: Terms,
     pub(crate) depths: Depths,
     /// Set if queue pairs connect through rdma_cm.

@@ -112,17 +112,20 @@ impl Record for Candidate {
 
 impl Record for Terms {
     const NAME: &str = "limits";
-    const LEN: usize = 24;
+    const LEN: usize = 36;
 
     fn put(&self, to: &mut Vec<u8>) {
         to.put_u64_le(self.identity);
         [self.mtu, self.piece, self.reads, self.window].into_iter().for_each(|n| to.put_u32_le(n));
+        to.put_u64_le(self.scrap.0);
+        to.put_u32_le(self.scrap.1);
     }
 
     fn get(mut from: &[u8]) -> Option<Self> {
         let identity: u64 = from.get_u64_le();
         let [mtu, piece, reads, window] = std::array::from_fn(|_| from.get_u32_le());
-        Some(Self { identity, mtu, piece, reads, window })
+        let scrap: (u64, u32) = (from.get_u64_le(), from.get_u32_le());
+        Some(Self { identity, mtu, piece, reads, window, scrap })
     }
 }
 
@@ -231,7 +234,7 @@ mod tests {
     fn records_survive_the_wire_and_only_whole() {
         assert_eq!(Offer::decode(&offer().encode()).unwrap(), offer());
         round_trip(offer().candidates[0]);
-        round_trip(Terms { identity: 1, mtu: 2, piece: 3, reads: 4, window: 5 });
+        round_trip(Terms { identity: 1, mtu: 2, piece: 3, reads: 4, window: 5, scrap: (6, 7) });
         round_trip(End { number: 17, secret: 9 });
         round_trip(Invitation { port: 7, token: u64::MAX });
         round_trip(Claim { address: 1, len: 2, rkey: 3, write: true });

@@ -174,6 +174,10 @@ impl Pages {
         Ok(Self { registration, mapping })
     }
 
+    pub(crate) fn rkey(&self) -> u32 {
+        self.registration.rkey
+    }
+
     /// The `len` bytes from `offset`, for a work request.
     pub(crate) fn entry(&self, offset: usize, len: usize) -> sys::ibv_sge {
         assert!(offset + len <= self.mapping.len);

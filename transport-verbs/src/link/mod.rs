@@ -276,7 +276,7 @@ impl Link for VerbsLink {
                 cx.waker().wake_by_ref();
             }
         }
-        if self.failure.is_none() && self.stream.flush(&mut self.output.batch)? {
+        if self.failure.is_none() && self.stream.flush(&self.path, &mut self.output.batch)? {
             return Poll::Ready(Ok(()));
         }
         self.pending(cx)

@@ -200,7 +200,7 @@ impl OneSided {
     }
 
     fn fence(&mut self, path: &Path, output: &mut Output, regions: Vec<Span>) {
-        output.batch.push(path.device.fence(self.next_id()));
+        output.batch.push(path.device.fence(self.next_id(), path.terms.scrap));
         let hold: Hold = Hold::Fence(regions);
         self.flight.push(Piece { id: 0, last: false, claim: Claim::default(), hold });
         self.flight.signal();

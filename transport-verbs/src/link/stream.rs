@@ -339,13 +339,14 @@ impl Stream {
     }
 
     /// Whether the peer's device has every message. If not, a completion is due.
-    pub(super) fn flush(&mut self, batch: &mut Batch) -> Result<bool> {
+    pub(super) fn flush(&mut self, path: &Path, batch: &mut Batch) -> Result<bool> {
         let acknowledged: bool = self.sending.is_empty() && !self.device.is_iwarp();
         self.unfenced &= !acknowledged;
         if self.unfenced && self.sending.len() < self.pair.shape.sends as usize {
             self.unfenced = false;
-            self.push(self.device.fence(Lane::StreamSend.id(self.next.into())), None, batch);
-            // SAFETY: a fence touches no memory.
+            let id: u64 = Lane::StreamSend.id(self.next.into());
+            self.push(self.device.fence(id, path.terms.scrap), None, batch);
+            // SAFETY: a fence names no memory but a page that the device keeps.
             unsafe { self.pair.post(batch) }?;
         }
         Ok(self.sending.is_empty())
