@@ -1,0 +1,126 @@
+//! What a [puppet](super::puppet) does for each command.
+
+use std::net::IpAddr;
+use std::{env, io, panic, process, thread};
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tagwire::{Endpoint, Worker};
+use tokio::sync::{mpsc, watch};
+
+use super::pattern::{check, pattern};
+use super::{DATA, ECHO, chaos, mixed, stage};
+
+/// The variable that makes a test a puppet, and holds its worker's settings.
+pub const SETTINGS: &str = "SUITE_PUPPET";
+/// Tells an answer from the test harness's own output.
+pub const ANSWER: &str = "answer: ";
+
+pub fn obey_if_puppet() {
+    let Ok(settings) = env::var(SETTINGS) else { return };
+    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    // A panic in any task, such as a driver, must fail the test.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        report(info);
+        process::exit(101);
+    }));
+    let (lines, mut commands) = mpsc::unbounded_channel();
+    thread::spawn(move || io::stdin().lines().try_for_each(|line| lines.send(line.unwrap())));
+    let threads = settings.replace("threads", "");
+    let mut runtime = match threads == settings {
+        true => tokio::runtime::Builder::new_current_thread(),
+        false => tokio::runtime::Builder::new_multi_thread(),
+    };
+    runtime.enable_all().build().unwrap().block_on(async {
+        let worker = stage::worker(&threads);
+        let mut actor = Actor { worker, peer: None, open: watch::Sender::new(0) };
+        while let Some(command) = commands.recv().await {
+            let words: Vec<&str> = command.split_whitespace().collect();
+            let answer = actor.obey(&words).await;
+            println!("\n{ANSWER}{answer}");
+        }
+    });
+    process::exit(0);
+}
+
+struct Actor {
+    worker: Worker,
+    /// Where the last `connect` leads.
+    peer: Option<Endpoint>,
+    /// How many accepted endpoints have not ended.
+    open: watch::Sender<usize>,
+}
+
+pub async fn serve_echoes(peer: Endpoint) {
+    while let Ok(message) = peer.recv(ECHO).await {
+        if peer.send(ECHO, message.into_bytes()).await.is_err() {
+            break;
+        }
+    }
+    peer.closed().await;
+}
+
+impl Actor {
+    fn peer(&self) -> &Endpoint {
+        self.peer.as_ref().expect("a connect comes first")
+    }
+
+    async fn obey(&mut self, words: &[&str]) -> String {
+        let number = |index: usize| words[index].parse::<usize>().unwrap();
+        match words[0] {
+            "listen" => return self.listen(words[1].parse().unwrap()).await,
+            "pinned" => return self.worker.counters().pinned_bytes.to_string(),
+            "connect" => {
+                let peer = self.worker.connect(words[1]).await.unwrap();
+                tokio::spawn(serve_echoes(peer.clone()));
+                self.peer = Some(peer);
+            }
+            "try-connect" => {
+                let outcome = self.worker.connect(words[1]).await;
+                return outcome.map_or_else(|error| error.to_string(), |_| "ok".into());
+            }
+            "await-open" => {
+                self.open.subscribe().wait_for(|open| *open == number(1)).await.unwrap();
+            }
+            "send" => {
+                for seed in 0..number(1) {
+                    self.peer().send(DATA, pattern(seed, number(2))).await.unwrap();
+                }
+            }
+            "drain" => {
+                for seed in 0..number(1) {
+                    check(&self.worker.recv(DATA).await.unwrap(), seed, number(2));
+                }
+            }
+            "drain-any-order" => {
+                for _ in 0..number(1) {
+                    check(&self.worker.recv(DATA).await.unwrap(), 0, number(2));
+                }
+            }
+            "close-and-exit" => {
+                self.peer().close().await.unwrap();
+                process::exit(0);
+            }
+            "count" => mixed::count(self.peer(), number(1)).await,
+            "chaos" => chaos::visit(&self.worker, words[1], number(2) as u64).await,
+            other => panic!("unknown command {other}"),
+        }
+        String::new()
+    }
+
+    async fn listen(&self, address: IpAddr) -> String {
+        let listener = self.worker.listen((address, 0)).await.unwrap();
+        let (address, open) = (listener.local_addr(), self.open.clone());
+        tokio::spawn(async move {
+            loop {
+                let (peer, open) = (listener.accept().await.unwrap(), open.clone());
+                open.send_modify(|open| *open += 1);
+                tokio::spawn(async move {
+                    serve_echoes(peer).await;
+                    open.send_modify(|open| *open -= 1);
+                });
+            }
+        });
+        address.to_string()
+    }
+}
