@@ -28,6 +28,9 @@ pub(crate) struct Listed<'a> {
 impl DeviceList {
     pub(crate) fn get() -> Result<Self> {
         let api: &Ibverbs = Ibverbs::load()?;
+        // Short of descriptors, the library leaves devices out and reports no error.
+        let spare = || io::pipe().map_err(|cause| Error::io("cannot list the RDMA devices", cause));
+        drop((spare()?, spare()?));
         let mut len: c_int = 0;
         // SAFETY: the call writes only `len`.
         let list: *mut *mut sys::ibv_device = unsafe { (api.ibv_get_device_list)(&mut len) };
