@@ -17,13 +17,39 @@ const RXE: Stage = Stage {
     test: "",
 };
 
+mod pinning {
+    use futures::future::join_all;
+
+    use crate::system::stage::{Stage, echo};
+
+    pub async fn connects_past_the_limit_on_pinned_memory_state_their_fallback(stage: Stage) {
+        let settings = "transports=verbs,tcp connect_timeout=120s liveness=120s";
+        let (mut puppet, address) = stage.puppet_server(settings).await;
+        puppet.ask(&format!("limit-pinning {}", stage.amount(8 << 20, 2 << 20))).await;
+        let worker = stage.client(settings);
+        let peers = join_all((0..stage.amount(500, 60)).map(async |seed| {
+            let peer = worker.connect(address).await.unwrap();
+            echo(&peer, seed, 50_000).await;
+            peer
+        }));
+        let (verbs, tcp): (Vec<_>, Vec<_>) =
+            peers.await.into_iter().partition(|peer| peer.transport().name() == "verbs");
+        assert!(!verbs.is_empty() && !tcp.is_empty(), "{} and {}", verbs.len(), tcp.len());
+        for peer in tcp {
+            let [fallback] = peer.transport().fallbacks() else { panic!("{}", peer.transport()) };
+            assert!(fallback.reason().contains("ulimit -l"), "{fallback}");
+        }
+    }
+}
+
 mod rxe {
-    use super::RXE;
     use super::system::{cases, common_cases, cost, mixed};
+    use super::{RXE, pinning};
 
     common_cases!([#[ignore = "needs RDMA devices; scripts/test runs it in the guest"]] RXE);
     cases! { [#[ignore = "needs RDMA devices; scripts/test runs it in the guest"]] RXE:
         Any cost::a_thousand_endpoints_cost_ten_times_a_hundred,
+        Any pinning::connects_past_the_limit_on_pinned_memory_state_their_fallback,
         Any mixed::atomics_and_locks_hold_across_transports,
     }
 }

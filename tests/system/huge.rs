@@ -58,7 +58,7 @@ impl Drop for Tiles {
 }
 
 /// An emulated device gets mebibytes instead, unless `SUITE_FULL` is set.
-pub async fn gibibytes_and_a_byte_arrive_whole_and_once(stage: Stage) {
+pub async fn the_largest_transfers_arrive_whole_and_once(stage: Stage) {
     let unit = stage.amount(1 << 30, 4 << 20);
     let [(client, near), (server, far)] = stage.pair("liveness=off").await;
     tokio::spawn(serve_echoes(far.clone()));

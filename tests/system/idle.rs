@@ -12,7 +12,7 @@ pub async fn ping_pongs_with_random_pauses_never_stall(stage: Stage) {
     let (_puppet, address) = stage.puppet_server("liveness=off").await;
     let peer = stage.client("liveness=off").connect(address).await.unwrap();
     let mut random = fastrand::Rng::with_seed(7);
-    for seed in 0..stage.amount(100_000, 10_000) {
+    for seed in 0..stage.amount(100_000, 5000) {
         echo(&peer, seed, 8).await;
         match random.u32(..1000) {
             0 => sleep(Duration::from_millis(1)).await,

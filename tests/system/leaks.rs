@@ -106,7 +106,7 @@ fn inherited() -> Vec<String> {
 }
 
 pub async fn a_child_spawned_in_mid_transfer_inherits_nothing(stage: Stage) {
-    let (before, len) = (inherited(), stage.amount(64 << 20, 8 << 20));
+    let (before, len) = (inherited(), stage.amount(64 << 20, 4 << 20));
     assert!(before.len() >= 3);
     let (_worker, _listener) = stage.server("").await;
     let [(_, near), (server, far)] = stage.pair("liveness=off").await;

@@ -71,7 +71,7 @@ macro_rules! common_cases {
             Any flood::a_flood_leaves_the_receiver_under_64_mib,
             Any flood::the_worker_budget_bounds_many_flooders_and_starves_nobody,
             Any http::hyper_runs_over_a_byte_stream,
-            Alone huge::gibibytes_and_a_byte_arrive_whole_and_once,
+            Alone huge::the_largest_transfers_arrive_whole_and_once,
             Any idle::ping_pongs_with_random_pauses_never_stall,
             Any idle::an_idle_server_sleeps_with_a_client_and_after_it,
             Alone leaks::open_fail_and_close_leak_nothing,

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::{env, io, panic, process, thread};
 
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 use tagwire::{Endpoint, Worker};
 use tokio::sync::{mpsc, watch};
 
@@ -60,6 +60,14 @@ pub async fn serve_echoes(peer: Endpoint) {
     peer.closed().await;
 }
 
+/// Sets the limit on locked memory, and stops being root, whom it does not bind.
+fn limit_pinning(bytes: u64) {
+    const NOBODY: u32 = 65_534;
+    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::setuid(NOBODY) }, 0);
+}
+
 impl Actor {
     fn peer(&self) -> &Endpoint {
         self.peer.as_ref().expect("a connect comes first")
@@ -101,6 +109,7 @@ impl Actor {
                 self.peer().close().await.unwrap();
                 process::exit(0);
             }
+            "limit-pinning" => limit_pinning(number(1) as u64),
             "count" => mixed::count(self.peer(), number(1)).await,
             "chaos" => chaos::visit(&self.worker, words[1], number(2) as u64).await,
             other => panic!("unknown command {other}"),
