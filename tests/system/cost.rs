@@ -9,6 +9,11 @@ use super::stage::{Stage, echo};
 
 const FIGURES: [&str; 3] = ["resident bytes", "pinned bytes", "descriptors"];
 
+/// The last message of a busy endpoint. Either length goes by rendezvous on verbs.
+fn large(stage: Stage) -> usize {
+    stage.amount(128 << 10, 36 << 10)
+}
+
 async fn usage(puppet: &mut Puppet) -> [u64; 3] {
     [puppet.process.peak_resident(), puppet.number("pinned").await, puppet.process.descriptors()]
 }
@@ -20,7 +25,7 @@ async fn measure(stage: Stage, count: usize) -> [[f64; 3]; 2] {
     let worker = stage.client(settings);
     // The first endpoint pays for what all share: the library, the device, the code's pages.
     let first = worker.connect(address).await.unwrap();
-    echo(&first, 0, 128 << 10).await;
+    echo(&first, 0, large(stage)).await;
     let base = usage(&mut puppet).await;
     let each =
         |now: [u64; 3]| [0, 1, 2].map(|i| now[i].saturating_sub(base[i]) as f64 / count as f64);
@@ -32,7 +37,7 @@ async fn measure(stage: Stage, count: usize) -> [[f64; 3]; 2] {
     }
     let idle = each(usage(&mut puppet).await);
 
-    let lens = [[1024; 16].as_slice(), &[128 << 10]].concat();
+    let lens = [&[1024; 16][..stage.amount(16, 4)], &[large(stage)]].concat();
     let payloads: Vec<_> = lens.iter().enumerate().map(|(seed, len)| pattern(seed, *len)).collect();
     join_all(peers.iter().map(async |peer| {
         for payload in &payloads {
@@ -59,7 +64,7 @@ pub async fn a_thousand_endpoints_cost_ten_times_a_hundred(stage: Stage) {
             let slack = match (figure, state) {
                 ("descriptors", _) => 0.05,
                 (_, "idle") => 4096.0,
-                _ => 163_840.0,
+                _ => large(stage) as f64 * 1.25,
             };
             assert!(many <= few * 1.25 + slack, "{state} {figure}: {few} each, then {many}");
         }

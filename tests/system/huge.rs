@@ -93,6 +93,7 @@ pub async fn the_largest_transfers_arrive_whole_and_once(stage: Stage) {
         buffer = region.revoke().await;
         assert!(buffer[..len] == expected(2), "a get of {len}");
         assert_eq!(buffer[len], 0, "the byte after {len}");
+        println!("sent, put and got {len} bytes");
     }
     drop(buffer);
 

@@ -18,7 +18,7 @@ use super::{BOTH, DATA, ECHO, fails};
 
 /// Opens a connection, uses it, and ends it in one of five ways.
 async fn cycle(worker: &Worker, server: SocketAddr, round: usize) {
-    if round % 5 == 0 {
+    if round.is_multiple_of(5) {
         let mut stranger = TcpStream::connect(server).await.unwrap();
         stranger.write_all(&pattern(round, 100)).await.unwrap();
         let _ = stranger.read_to_end(&mut Vec::new()).await;
@@ -26,7 +26,7 @@ async fn cycle(worker: &Worker, server: SocketAddr, round: usize) {
     }
     let relay = Relay::to(server).await;
     let peer = worker.connect(relay.address).await.unwrap();
-    echo(&peer, round, if round % 2 == 0 { 8 } else { 100_000 }).await;
+    echo(&peer, round, if round.is_multiple_of(2) { 8 } else { 100_000 }).await;
     match round % 5 {
         1 => peer.close().await.unwrap(),
         2 => drop(peer),
