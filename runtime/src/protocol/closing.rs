@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::accessing::Barrier;
 use super::frame::{Frame, space};
-use super::mailbox::Body;
+use super::mailbox::{Body, Incoming};
 use super::ops::{OpId, Ops};
 use super::peer::Peer;
 use super::sending::Waiter;
@@ -249,9 +249,13 @@ impl Engine {
     pub(crate) fn check(&mut self, id: PeerId) -> Result<()> {
         let peer: &mut Peer = &mut self.peers[id as usize];
         peer.closing.fault.clone().map_or(Ok(()), Err)?;
-        let deaf: bool = peer.handles == 0 && !self.reads_any_source;
+        // A receive on the worker reads no byte stream, but any message gives a handle back.
+        let heard = |(_, message): (usize, &Incoming)| {
+            message.source == id && matches!(message.header.space, space::USER | space::REQUEST)
+        };
+        let deaf = || !self.reads_any_source || !self.mailbox.messages.iter().any(heard);
         let stuck = || peer.receiving.has_offered() || peer.credit.is_spent();
-        if !(deaf && !peer.receiving.is_arriving() && stuck()) {
+        if !(peer.handles == 0 && !peer.receiving.is_arriving() && stuck() && deaf()) {
             return Ok(());
         }
         // The peer waits for reading that cannot happen. This side's own messages still go first,

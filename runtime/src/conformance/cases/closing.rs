@@ -100,6 +100,15 @@ pub(super) async fn dropping_the_last_handle_closes_in_good_order(rig: Rig) {
     read_to_the_end(&b).await;
 }
 
+/// The worker could read the dropped endpoint's messages, but nobody can read its byte stream.
+pub(super) async fn close_fails_when_a_dropped_peer_can_never_read(rig: Rig) {
+    let Pair { a, b, worker_b, .. } = rig.pair_with(holding()).await;
+    let _on_worker = begin(worker_b.recv(OTHER)).await;
+    a.byte_stream(TAG).write_all(&pattern(1, 200_000)).await.unwrap();
+    drop(b);
+    assert!(a.close().await.is_err(), "close claimed that the peer has the bytes");
+}
+
 pub(super) async fn a_dropped_close_goes_on(rig: Rig) {
     let Pair { a, b, .. } = &rig.pair_with(holding()).await;
     send_all(a).await;

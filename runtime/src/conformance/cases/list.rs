@@ -45,6 +45,7 @@ macro_rules! __conformance_cases {
                 closing_loses_nothing_that_the_peer_had_sent
                 close_lets_puts_and_gets_in_flight_finish
                 dropping_the_last_handle_closes_in_good_order
+                close_fails_when_a_dropped_peer_can_never_read
                 a_dropped_close_goes_on
                 what_a_close_leaves_unmatched_fails
             }
