@@ -8,7 +8,7 @@ use std::task::Poll;
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::{FutureExt, SinkExt, StreamExt, poll, try_join};
-use tagwire::{Access, Endpoint, Error, ErrorKind, Filter, Key, Result, Tag, Worker};
+use tagwire::{Access, ByteStream, Endpoint, Error, ErrorKind, Filter, Key, Result, Tag, Worker};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::yield_now;
 
@@ -17,7 +17,7 @@ use crate::system::pattern::{check, pattern};
 const KEYS: u64 = 1 << 56;
 const MESSAGES: u64 = 2 << 56;
 const CALLS: u64 = 3 << 56;
-const BYTES: u64 = 4 << 56;
+pub const BYTES: u64 = 4 << 56;
 const GREETINGS: u64 = 5 << 56;
 /// Marks the last message or call of a lane.
 const LAST: u64 = 1 << 55;
@@ -241,8 +241,8 @@ pub async fn answer(peer: &Endpoint) -> Result<()> {
     }
 }
 
-pub async fn stream_bytes(peer: &Endpoint, random: &mut Rng) -> Result<()> {
-    let (mut reader, mut writer) = tokio::io::split(peer.byte_stream(Tag(BYTES)));
+pub async fn stream_bytes(stream: ByteStream, random: &mut Rng) -> Result<()> {
+    let (mut reader, mut writer) = tokio::io::split(stream);
     let writing = async {
         let mut rest = pattern(3, length(random) * 3);
         writer.write_u32(rest.len() as u32).await?;

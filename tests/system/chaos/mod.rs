@@ -50,7 +50,8 @@ pub async fn visit(worker: &Worker, host: &str, seed: u64) {
 struct Tally {
     /// The processes that have been killed.
     killed: RefCell<Vec<u32>>,
-    completed: Cell<usize>,
+    /// The visitor of each session that has ended well.
+    completed: RefCell<Vec<u32>>,
     cut_short: Cell<usize>,
     progress: Notify,
 }
@@ -61,8 +62,10 @@ async fn haunt(stage: Stage, address: SocketAddr, tally: &Tally, mut random: Rng
     let words = stage.client_words(&format!("{} {threads}", settings(&mut random)));
     let mut puppet = Puppet::start(stage.test, &words);
     puppet.tell(&format!("chaos {address} {}", random.u32(..))).await;
+    // Only its own sessions count, so that no kill covers for one that hangs.
+    let (pid, lifetime) = (puppet.process.0, random.usize(1..stage.amount(10, 3)));
     let living = async {
-        for _ in 0..random.usize(1..stage.amount(20, 4)) {
+        while tally.completed.borrow().iter().filter(|each| **each == pid).count() < lifetime {
             tally.progress.notified().await;
         }
         let longest = if stage.emulated { 500 } else { 20 };
@@ -86,7 +89,7 @@ async fn round(stage: Stage, tally: &Tally, mut random: Rng) {
     let host = async |peer, random| {
         let visitor = Cell::new(None);
         match session::as_host(&worker, peer, ledger.key(), &visitor, random).await {
-            Ok(()) => tally.completed.set(tally.completed.get() + 1),
+            Ok(()) => tally.completed.borrow_mut().extend(visitor.get()),
             Err(error) => {
                 let killed = visitor.get().is_none_or(|pid| tally.killed.borrow().contains(&pid));
                 assert!(killed, "a session with a living visitor failed: {error:?}");
@@ -116,16 +119,18 @@ pub async fn chaos_keeps_every_promise(stage: Stage) {
     let soak: Option<u64> = variable("CHAOS_SECONDS");
     let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let first = variable("CHAOS_SEED").unwrap_or(if soak.is_some() { clock * 1000 } else { 1 });
-    let (start, tally) = (Instant::now(), Tally::default());
+    let (start, mut completed, mut kills, mut cut_short) = (Instant::now(), 0, 0, 0);
     for seed in first.. {
         println!("CHAOS_SEED={seed}");
+        // Each round has its own tally, since a soak outlasts the range of process ids.
+        let tally = Tally::default();
         round(stage, &tally, Rng::with_seed(seed)).await;
+        completed += tally.completed.take().len();
+        (kills, cut_short) = (kills + tally.killed.take().len(), cut_short + tally.cut_short.get());
         if start.elapsed().as_secs() >= soak.unwrap_or(5) {
             break;
         }
     }
-    let (completed, cut_short) = (tally.completed.get(), tally.cut_short.get());
-    let kills = tally.killed.borrow().len();
     println!("{completed} sessions completed; {kills} kills cut {cut_short} short");
     assert!(completed > 0);
 }

@@ -64,6 +64,8 @@ async fn run(
     let revoked = worker.expose(vec![0; 8], BOTH).await?.key().clone();
     let mut forks: [Rng; 6] = std::array::from_fn(|_| random.fork());
     let [sends, receives, memory, calls, bytes, pause] = &mut forks;
+    // Opened even if the session ends at once: bytes for a stream that never is would fail a close.
+    let stream = peer.byte_stream(Tag(lanes::BYTES));
     let work = async {
         let remote = Remote::swap(peer, region.key(), &revoked).await?;
         try_join!(
@@ -72,7 +74,7 @@ async fn run(
             lanes::put_and_get(worker, peer, &remote, memory),
             lanes::call(peer, calls),
             lanes::answer(peer),
-            lanes::stream_bytes(peer, bytes),
+            lanes::stream_bytes(stream, bytes),
         )?;
         peer.send(ALL_DONE, "").await?;
         peer.recv(ALL_DONE).await.map(drop)
