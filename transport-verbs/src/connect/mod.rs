@@ -89,22 +89,19 @@ impl Line for Hello<'_> {
     }
 
     async fn greeted(&mut self) -> Result<()> {
-        let path: &Path = self.path;
-        // Leaves time for the next transport.
-        let deadline = path.host.config.connect_timeout() / 2;
-        let answer = tokio::time::timeout(deadline, std::future::poll_fn(|cx| greeting(path, cx)));
-        let cause: String = match answer.await {
-            Ok(Ok(sys::IBV_WC_SUCCESS)) => return Ok(()),
-            Ok(Ok(status)) => crate::ibv::status_text(status),
-            Ok(Err(error)) => return Err(error),
-            Err(_) => format!("nothing within {deadline:?}"),
-        };
-        let text: String = format!(
-            "no answer over {path} ({cause}); check the cable, routes and firewall (RoCE v2 is \
-             UDP port 4791), or name the device to use"
-        );
-        Err(Error::new(ErrorKind::Unreachable, text))
+        match std::future::poll_fn(|cx| greeting(self.path, cx)).await? {
+            sys::IBV_WC_SUCCESS => Ok(()),
+            status => Err(no_answer(self.path, &crate::ibv::status_text(status))),
+        }
     }
+}
+
+fn no_answer(path: &Path, cause: &str) -> Error {
+    let text: String = format!(
+        "no answer over {path} ({cause}); check the cable, routes and firewall (RoCE v2 is UDP port \
+         4791), or name the device to use"
+    );
+    Error::new(ErrorKind::Unreachable, text)
 }
 
 /// The status of the next completion. Before the link exists, only greetings have one.
@@ -172,6 +169,10 @@ pub(crate) async fn connect(host: &Arc<Host>, setup: &mut Setup) -> Result<Box<d
         device,
         host: Arc::clone(host),
     });
-    let pairs = join(&path, &mut Hello { setup, path: &path }, path.shapes()).await?;
+    // This leaves time for the next transport. rdma_cm by itself tries for over a minute.
+    let patience: std::time::Duration = config.connect_timeout() / if initiator { 2 } else { 1 };
+    let mut hello: Hello<'_> = Hello { setup, path: &path };
+    let pairs = tokio::time::timeout(patience, join(&path, &mut hello, path.shapes())).await;
+    let pairs = pairs.map_err(|_| no_answer(&path, &format!("nothing within {patience:?}")))??;
     Ok(Box::new(VerbsLink::new(path, pairs, slots, own_terms.window)?))
 }

@@ -37,6 +37,12 @@ impl Credits {
         self.owed += 1;
     }
 
+    /// Whether the peer has filled receives that it was not told of.
+    #[inline]
+    pub(super) fn is_overrun(&self) -> bool {
+        self.owed > self.window
+    }
+
     /// `count` receives were posted for the first time.
     pub(super) fn widened(&mut self, count: u32) {
         self.window += count;

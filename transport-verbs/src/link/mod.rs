@@ -113,6 +113,8 @@ impl VerbsLink {
     fn drain(&mut self) -> bool {
         let Self { stream, placement, one_sided, output, failure, confused, room, path, .. } = self;
         let mut news: bool = false;
+        // Read first, so that a fault cannot overtake the completions before it. A later one wakes.
+        let fault: Option<Error> = path.queue.health().err();
         loop {
             let completions: &[sys::ibv_wc] =
                 path.queue.poll(&mut room[..]).unwrap_or_else(|error| {
@@ -154,7 +156,7 @@ impl VerbsLink {
         }
         one_sided.heed_peer(path, stream, output);
         if failure.is_none() {
-            *failure = path.queue.health().err();
+            *failure = fault;
         }
         news
     }

@@ -231,7 +231,10 @@ impl OneSided {
             _ if path.device.is_iwarp() => self.retire(path, stream, output, false),
             sys::IBV_WC_REM_ACCESS_ERR | sys::IBV_WC_REM_INV_REQ_ERR | sys::IBV_WC_REM_OP_ERR => {
                 self.finish_before(number, output);
-                self.retire(path, stream, output, true);
+                // irdma gives the error to the oldest request that it has not reported, even one that
+                // succeeded. So the blame is certain only if a single put or get is left.
+                let alone: bool = self.flight.pieces.iter().rev().skip(1).all(|piece| !piece.last);
+                self.retire(path, stream, output, alone);
             }
             // The refusal may have been lost, or have been this side's of the peer's request.
             sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_WR_FLUSH_ERR => {

@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use futures::future::BoxFuture;
 use tagwire_runtime::Result;
 
-use super::stream::Stream;
+use super::stream::{MOST_CONTROL, Stream};
 use crate::connect::{self, Line, Path, wire};
 use crate::ibv::QueuePair;
 use crate::limits::ONE_SIDED;
@@ -92,6 +92,9 @@ impl Replacement {
         let mut mail = lock(&self.mail);
         std::mem::swap(&mut mail.incoming, &mut stream.control_in);
         stream.control_out.extend(mail.outgoing.drain(..));
+        if stream.control_out.len() > MOST_CONTROL {
+            return Poll::Ready(Err(wire::violation("answers to messages that were never sent")));
+        }
         outcome
     }
 }

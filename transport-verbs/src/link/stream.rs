@@ -31,7 +31,7 @@ const MOST_GROWTH: usize = 128 << 20;
 /// After a failure to grow, this many occasions pass before the next try.
 const PATIENCE: u32 = 256;
 /// No exchange has more control messages under way.
-const MOST_CONTROL: usize = 8;
+pub(super) const MOST_CONTROL: usize = 8;
 
 /// The payload is a control message, and no part of the stream.
 const CONTROL: u16 = 1;
@@ -235,6 +235,9 @@ impl Stream {
         while let Some(slot) = self.spent.pop() {
             self.post_receive(slot)?;
             self.credits.reposted();
+        }
+        if self.credits.is_overrun() {
+            return Err(violation("more messages than it had credit for"));
         }
         if std::mem::take(&mut self.peer_starved) {
             let most: usize = self.pair.shape.receives as usize;
