@@ -253,7 +253,10 @@ impl Engine {
         let heard = |(_, message): (usize, &Incoming)| {
             message.source == id && matches!(message.header.space, space::USER | space::REQUEST)
         };
-        let deaf = || !self.reads_any_source || !self.mailbox.messages.iter().any(heard);
+        let deaf = || {
+            !self.reads_any_source
+                || !(self.mailbox.has_fresh(id) || self.mailbox.messages.iter().any(heard))
+        };
         let stuck = || peer.receiving.has_offered() || peer.credit.is_spent();
         if !(peer.handles == 0 && !peer.receiving.is_arriving() && stuck() && deaf()) {
             return Ok(());

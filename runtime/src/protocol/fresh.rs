@@ -4,7 +4,7 @@
 //! fits. Only when that fails, or another kind of message comes, are they filed for matching.
 
 use super::frame::{Header, space};
-use super::mailbox::{Body, Delivery, Payload, Tiny};
+use super::mailbox::{Body, Delivery, Mailbox, Payload, Tiny};
 use super::matcher::{Label, Pattern};
 use super::{Engine, PeerId};
 
@@ -24,6 +24,12 @@ impl Fresh {
     #[inline(always)]
     fn header(&self) -> Header {
         Header { tag: self.tag, len: self.len as usize, ..Header::default() }
+    }
+}
+
+impl Mailbox {
+    pub(super) fn has_fresh(&self, source: PeerId) -> bool {
+        self.fresh.iter().any(|fresh| fresh.source == source)
     }
 }
 

@@ -360,3 +360,13 @@ fn a_message_that_no_memory_holds_ends_its_endpoint_and_spares_the_worker() {
         receives.iter().all(|&receive| engine.poll_receive(receive, Waker::noop()).is_pending())
     );
 }
+
+#[test]
+fn a_dropped_endpoint_stays_while_the_worker_can_read_its_messages() {
+    let mut world = world(Config::builder().header_budget(64));
+    world.step(1, &Step::Post { tag: 1, capacity: None, any_source: true });
+    world.step(0, &Step::Send { tag: 0, len: 8, count: 100, confirm: false });
+    world.pair.0[1].engine.release(0);
+    world.pair.settle();
+    assert!(world.pair.0[1].ended.is_none());
+}
