@@ -67,6 +67,13 @@ impl Credits {
         self.owed >= (self.window / 2).max(2)
     }
 
+    /// Whether what is owed may be just a request and a message of credit. Returning that ahead of
+    /// the reply would leave the peer owing the same, and double the messages of every round trip.
+    #[inline]
+    pub(super) fn can_wait_for_reply(&self) -> bool {
+        self.owed <= 2
+    }
+
     /// Pays for a message, and returns the credits that it is to carry.
     #[inline]
     pub(super) fn spend(&mut self) -> u16 {

@@ -171,11 +171,11 @@ impl VerbsLink {
     /// Posts all that can be.
     #[inline]
     fn push(&mut self, cx: &mut Context<'_>, outbox: &mut Outbox) -> Result<()> {
-        let Self { stream, placement, one_sided, output, path, .. } = self;
+        let Self { stream, placement, one_sided, output, path, delivered, .. } = self;
         stream.replenish()?;
         stream.placements_owed += placement.post_receives(path, cx.waker())?;
         one_sided.advance(path, stream, output, cx)?;
-        stream.write(outbox, &mut output.batch)?;
+        stream.write(outbox, &mut output.batch, *delivered)?;
         placement.post_sends(path, &mut stream.placements_held, output, cx.waker())
     }
 
@@ -184,7 +184,7 @@ impl VerbsLink {
     fn rest(&mut self, cx: &Context<'_>) -> Result<()> {
         self.polled = false;
         let delivered: bool = std::mem::take(&mut self.delivered);
-        let mut again: bool = false;
+        let mut again: bool = delivered && self.stream.owes_credit();
         if !self.spinning && !self.path.queue.is_armed() {
             // Arming can be a system call. After a delivery it waits for one more pass, so that the
             // application's answer goes out first, and a busy link never arms at all.

@@ -260,14 +260,27 @@ impl Stream {
         self.free.pop()
     }
 
-    /// Sends what credit and room allow. Whatever stops it ends with a completion.
+    /// Whether credit is due that has not been returned.
     #[inline]
-    pub(super) fn write(&mut self, outbox: &mut Outbox, batch: &mut Batch) -> Result<()> {
+    pub(super) fn owes_credit(&self) -> bool {
+        self.credits.is_due()
+    }
+
+    /// Sends what credit and room allow. Whatever stops it ends with a completion, except that a
+    /// little credit is left for the next call if the application `may_reply` first.
+    #[inline]
+    pub(super) fn write(
+        &mut self,
+        outbox: &mut Outbox,
+        batch: &mut Batch,
+        may_reply: bool,
+    ) -> Result<()> {
         loop {
             let control: Option<usize> = self.control_out.front().map(Vec::len);
             let len: usize = HEADER + control.unwrap_or(outbox.len().min(SLOT - HEADER));
             let news: bool = control.is_some() || len > HEADER || self.placements_owed > 0;
-            if !news && !self.credits.is_due() {
+            if !news && (!self.credits.is_due() || (may_reply && self.credits.can_wait_for_reply()))
+            {
                 break;
             }
             if !self.credits.can_send() {

@@ -54,6 +54,32 @@ guest_tests! {
         }
     }
 
+    /// Two messages in a row cost a message of credit, which must not breed others.
+    async fn a_ping_pong_settles_at_one_work_request_a_message() {
+        let (a, b) = roce().await;
+        let bounce = async |rounds: u64| {
+            for _ in 0..rounds {
+                a.peer.send(Tag(1), "ping").await.unwrap();
+                a.peer.recv(Tag(1)).await.unwrap();
+            }
+        };
+        let echo = b.peer.clone();
+        tokio::spawn(async move {
+            while let Ok(message) = echo.recv(Tag(1)).await {
+                echo.send(Tag(1), message.into_bytes()).await.unwrap();
+            }
+        });
+        for _ in 0..2 {
+            b.peer.send(Tag(2), "unasked").await.unwrap();
+            a.peer.recv(Tag(2)).await.unwrap();
+        }
+        bounce(20).await;
+        let before = a.peer.counters().link_operations;
+        bounce(200).await;
+        let requests = a.peer.counters().link_operations - before;
+        assert!(requests <= 220, "{requests}");
+    }
+
     async fn four_times_the_receive_depth_meets_no_unready_receiver() {
         let side = |device| worker(on(device).receive_depth(64).coalesce(false));
         let (a, b) = join(&side("rxe0"), &side("rxe1"), "192.0.2.2").await.unwrap();
