@@ -32,6 +32,7 @@ pub use runner::run;
 ///
 /// tagwire_runtime::conformance_suite!(mod near = fixture());
 /// tagwire_runtime::conformance_suite!(#[ignore = "needs a loft"] mod far = fixture().slowdown(10));
+/// # fn main() {}
 /// ```
 #[macro_export]
 macro_rules! conformance_suite {
