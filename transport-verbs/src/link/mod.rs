@@ -154,7 +154,7 @@ impl VerbsLink {
                 break;
             }
         }
-        one_sided.heed_peer(path, stream, output);
+        one_sided.heed_peer(path, stream);
         if failure.is_none() {
             *failure = fault;
         }

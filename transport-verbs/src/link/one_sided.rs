@@ -92,7 +92,7 @@ impl OneSided {
         cx: &mut Context<'_>,
     ) -> Result<()> {
         loop {
-            self.heed_peer(path, stream, output);
+            self.heed_peer(path, stream);
             if let State::Replacing(replacement, doubtful) = &mut self.state {
                 let Poll::Ready((pair, allowed)) = replacement.poll(path, stream, cx)? else {
                     return Ok(());
@@ -109,16 +109,16 @@ impl OneSided {
                 return Ok(());
             } else {
                 // Some devices take no request once the peer has broken the queue pair.
-                self.retire(path, stream, output, false);
+                self.retire(path, stream);
             }
         }
     }
 
     /// A control message that comes unasked means that the peer has given up the queue pair.
     #[inline]
-    pub(super) fn heed_peer(&mut self, path: &Arc<Path>, stream: &mut Stream, output: &mut Output) {
+    pub(super) fn heed_peer(&mut self, path: &Arc<Path>, stream: &mut Stream) {
         if !stream.control_in.is_empty() && matches!(self.state, State::Up(_)) {
-            self.retire(path, stream, output, false);
+            self.retire(path, stream);
         }
     }
 
@@ -228,17 +228,14 @@ impl OneSided {
         match status {
             _ if generation != self.generation => {}
             sys::IBV_WC_SUCCESS => self.finish_before(number.wrapping_add(1), output),
-            _ if path.device.is_iwarp() => self.retire(path, stream, output, false),
+            _ if path.device.is_iwarp() => self.retire(path, stream),
             sys::IBV_WC_REM_ACCESS_ERR | sys::IBV_WC_REM_INV_REQ_ERR | sys::IBV_WC_REM_OP_ERR => {
                 self.finish_before(number, output);
-                // irdma gives the error to the oldest request that it has not reported, even one that
-                // succeeded. So the blame is certain only if a single put or get is left.
-                let alone: bool = self.flight.pieces.iter().rev().skip(1).all(|piece| !piece.last);
-                self.retire(path, stream, output, alone);
+                self.retire(path, stream);
             }
             // The refusal may have been lost, or have been this side's of the peer's request.
             sys::IBV_WC_RETRY_EXC_ERR | sys::IBV_WC_WR_FLUSH_ERR => {
-                self.retire(path, stream, output, false);
+                self.retire(path, stream);
             }
             _ => return Err(path.failure(status)),
         }
@@ -254,17 +251,11 @@ impl OneSided {
 
     /// Destroys the queue pair and starts on the next. Work that has begun is never posted again.
     ///
-    /// If the device has said that the oldest piece was `refused`, all of it fails now. Otherwise
-    /// it waits until the peer has said which pieces it would refuse, which also tells a refusal
-    /// from a peer that is gone.
+    /// It waits until the peer has said which pieces it would refuse, since a device's word is not
+    /// enough: it also refuses the keys of a process that is dying, and irdma blames the oldest
+    /// request that it has not reported, even one that succeeded.
     #[cold]
-    fn retire(
-        &mut self,
-        path: &Arc<Path>,
-        stream: &mut Stream,
-        output: &mut Output,
-        refused: bool,
-    ) {
+    fn retire(&mut self, path: &Arc<Path>, stream: &mut Stream) {
         self.state = State::Between;
         self.generation = self.generation.wrapping_add(1);
         self.flight.signal();
@@ -281,12 +272,7 @@ impl OneSided {
         }
         self.sources.clear();
         self.sinks.clear();
-        tracing::debug!(%path, refused, failed = works.len(), "replacing the queue pair for puts and gets");
-        if refused {
-            claims.clear();
-            let failed = works.drain(..).enumerate().map(|(at, (id, _))| verdict(id, at == 0));
-            output.finished.extend(failed);
-        }
+        tracing::debug!(%path, failed = works.len(), "replacing the queue pair for puts and gets");
         self.state = State::Replacing(Replacement::start(path, stream, &claims), works);
     }
 }
