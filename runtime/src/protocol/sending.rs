@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use super::credit::{FLOOR_BYTES, FLOOR_HEADERS, WAITS_UP_TO};
-use super::frame::{Frame, Header, Lane, TINY};
+use super::frame::{Frame, Header, Lane, TINY, space};
 use super::ops::{OpId, Ops};
 use super::peer::{Peer, WorkId};
 use crate::transport::{Gather, Outbox, Span, Work};
@@ -89,8 +89,11 @@ impl Sending {
         (len + OVERHEAD).min(self.budget - self.budget / 8)
     }
 
-    fn admits(&self, len: usize) -> bool {
-        self.used + self.charge(len) <= self.budget
+    /// Replies have a second budget on top, and stand first in line. Otherwise two sides whose calls
+    /// fill their budgets could each wait to reply, and so never take the other's next request.
+    fn admits(&self, header: &Header) -> bool {
+        let budgets: usize = if header.space == space::REPLY { 2 } else { 1 };
+        self.used + self.charge(header.len) <= budgets * self.budget
     }
 
     #[cfg(test)]
@@ -175,7 +178,7 @@ impl Peer {
             let limit: String = format!("its max_message_len of {limit}");
             return Err(self.blame(&Error::too_large(header.len, limit)));
         }
-        if !header.confirm && self.sending.waiting.is_empty() && self.sending.admits(header.len) {
+        if !header.confirm && self.sending.waiting.is_empty() && self.sending.admits(&header) {
             self.admit(header, payload);
             return Ok(None);
         }
@@ -186,7 +189,12 @@ impl Peer {
 
     pub(super) fn wait_in_line(&mut self, op: OpId, waiter: Waiter, ops: &mut Ops) {
         let waiting: &mut VecDeque<(OpId, Waiter)> = &mut self.sending.waiting;
-        waiting.push_back((op, waiter));
+        match waiter {
+            Waiter::Message(Header { space: space::REPLY, .. }, _) => {
+                waiting.push_front((op, waiter))
+            }
+            _ => waiting.push_back((op, waiter)),
+        }
         if waiting.len().is_multiple_of(2 * MOST_DETACHED)
             && waiting.iter().filter(|(op, _)| ops.is_detached(*op)).count() > MOST_DETACHED
         {
@@ -207,7 +215,7 @@ impl Peer {
 
     fn admit_waiting(&mut self, ops: &mut Ops) {
         while let Some((_, waiter)) = self.sending.waiting.front() {
-            if matches!(waiter, Waiter::Message(header, _) if !self.sending.admits(header.len)) {
+            if matches!(waiter, Waiter::Message(header, _) if !self.sending.admits(header)) {
                 return;
             }
             match self.sending.waiting.pop_front().expect("it was just seen") {

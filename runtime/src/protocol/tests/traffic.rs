@@ -8,7 +8,7 @@ use proptest::prelude::*;
 
 use super::pair::{EAGER, Pair};
 use crate::memory::Landing;
-use crate::protocol::frame::{Frame, Header, Place, TINY};
+use crate::protocol::frame::{Frame, Header, Place, TINY, space};
 use crate::protocol::matcher::Pattern;
 use crate::protocol::{Delivery, Engine, OpId, Payload, ReceiveId, Request, Transfer};
 use crate::transport::Gather;
@@ -369,4 +369,16 @@ fn a_dropped_endpoint_stays_while_the_worker_can_read_its_messages() {
     world.pair.0[1].engine.release(0);
     world.pair.settle();
     assert!(world.pair.0[1].ended.is_none());
+}
+
+#[test]
+fn a_reply_passes_sends_that_wait_for_the_budget() {
+    let mut world = world(Config::builder().send_budget(64 << 10).receive_budget(64 << 10));
+    world.step(0, &Step::Send { tag: 0, len: 100_000, count: 2, confirm: false });
+    world.pair.settle();
+    let engine = &mut world.pair.0[0].engine;
+    let header = Header { len: 100_000, space: space::REPLY, ..Header::default() };
+    let reply = engine.peers[0].send(header, contents(0, header.len).into(), &mut engine.ops);
+    assert!(reply.unwrap().is_none_or(|op| poll(engine, op).is_ready()));
+    assert!(poll(engine, world.apps[0].sends[0].0).is_pending());
 }
