@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use crate::harness::{Ended, number, run, server};
+use crate::harness::{Ended, Process, number, run, tagwire};
 
 /// Gets each piece of one direction, and its offset in the stream.
 type Tap = Box<dyn FnMut(usize, &mut [u8]) + Send>;
@@ -41,7 +41,9 @@ fn relay(listener: TcpListener, port: u16, forth: Tap, back: Tap) {
 fn relayed(words: &str, forth: Tap, back: Tap) -> (Ended, Ended) {
     let [control, data] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let [front, data_port] = [&control, &data].map(|it| it.local_addr().unwrap().port());
-    let (server, port) = server(&format!("send_bw --listen 127.0.0.2 --data-port {data_port}"));
+    // Holding both ports on one address keeps the system from handing them out on the other.
+    let serve = format!("send_bw --listen 127.0.0.2 -p {front} --data-port {data_port}");
+    let (server, port) = Process::start(tagwire(&serve)).listening();
     relay(control, port, untouched(), untouched());
     relay(data, data_port, forth, back);
     (run(&format!("{words} --transport tcp -p {front} 127.0.0.1")), server.wait())

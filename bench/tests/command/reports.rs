@@ -69,7 +69,11 @@ fn the_table_has_perftests_columns_and_every_size() {
     assert_eq!(ours.iter().map(|row| row[0]).collect::<Vec<_>>(), sizes);
     assert!(ours.iter().all(|row| row.len() == 6 && row[1] == 5.0 && row[2] >= row[3]));
     // perftest's MB is 2^20 bytes.
-    assert!((theirs[22][3] / ours[22][3] / 119.21 - 1.0).abs() < 0.01, "{ours:?} {theirs:?}");
+    let (gbit, rounding) = (ours[22][3], 0.006);
+    assert!(
+        (theirs[22][3] / 119.21 - gbit).abs() < gbit / 1000.0 + rounding,
+        "{ours:?} {theirs:?}"
+    );
 }
 
 #[test]

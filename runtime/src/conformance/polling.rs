@@ -13,6 +13,19 @@ pub(super) async fn begin<F: Future>(future: F) -> Pin<Box<F>> {
     future
 }
 
+/// As [`begin`], for an operation that needs only the drivers. On other threads they may finish it
+/// within its first poll.
+pub(super) async fn start<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    let mut future: Pin<Box<F>> = Box::pin(future);
+    let first: Poll<F::Output> = poll!(unconstrained(&mut future));
+    async move {
+        match first {
+            Poll::Ready(output) => output,
+            Poll::Pending => future.await,
+        }
+    }
+}
+
 /// Tokio's cooperative budget is lifted, so that a forced yield is not taken for waiting.
 pub(super) async fn assert_waits(future: &mut (impl Future + Unpin)) {
     assert!(poll!(unconstrained(future)).is_pending(), "an operation ended that had to wait");

@@ -4,11 +4,16 @@ use super::*;
 
 /// Sends numbered messages until one has to wait, and returns how many were admitted.
 async fn fill_budgets(pair: &Pair, word: &Key, len: usize, most: usize) -> usize {
+    let before = pair.a.counters().messages_sent;
     for seed in 0..=most {
         let mut send = Box::pin(pair.a.send(TAG, pattern(seed, len)));
         match pair.unless_stalled(word, &mut send).await {
             Some(sent) => sent.unwrap(),
-            None => return seed,
+            None => {
+                // It may have been admitted since its last poll.
+                drop(send);
+                return (pair.a.counters().messages_sent - before) as usize;
+            }
         }
     }
     panic!("more than {most} messages of {len} bytes were admitted with nobody receiving");

@@ -87,7 +87,7 @@ pub(super) async fn close_lets_puts_and_gets_in_flight_finish(rig: Rig) {
     region.write(LARGE, &pattern(2, LARGE)).unwrap();
     let transfers =
         async { try_join!(a.put(&key, 0, pattern(1, LARGE)), a.get(&key, LARGE, LARGE)) };
-    let transfers = begin(transfers).await;
+    let transfers = start(transfers).await;
     a.close().await.unwrap();
     check(&contents(&region)[..LARGE], 1, LARGE);
     check(&transfers.await.unwrap().1, 2, LARGE);

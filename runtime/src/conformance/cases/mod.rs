@@ -33,7 +33,7 @@ use tokio::task::yield_now;
 use tokio::time::timeout;
 
 use super::pattern::{check, check_all, edges, fill, pattern};
-use super::polling::{advance, assert_waits, begin, poll_counts};
+use super::polling::{advance, assert_waits, begin, poll_counts, start};
 use super::rig::{Pair, Rig, contents, expose, settings, tight};
 use crate::{
     Access, Buffer, Config, ConfigBuilder, Endpoint, Error, ErrorKind, Filter, Key, Region, Result,
