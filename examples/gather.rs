@@ -117,7 +117,8 @@ async fn main() -> Result<()> {
     let args: Args = Args::parse();
     if let Some(addr) = &args.gatherer {
         let count: usize = args.peers.map_or(1, usize::from);
-        return try_join_all((0..count).map(|_| hold(addr))).await.map(drop);
+        // Unlike try_join_all, this reports a failure without waiting for the futures before it.
+        return stream::iter(0..count).map(Ok).try_for_each_concurrent(None, |_| hold(addr)).await;
     }
     let count: usize = args.peers.map_or(100, usize::from);
     let worker: Worker = tagwire::worker()?;

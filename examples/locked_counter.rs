@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use futures::{StreamExt, TryStreamExt, future::try_join_all};
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use tagwire::{Access, Buffer, Endpoint, Key, Listener, LockGuard, Region, Tag, Worker};
 
 const KEY: Tag = Tag(1);
@@ -87,6 +87,7 @@ async fn main() -> Result<()> {
     let listener: Listener = worker.listen(args.listen.as_deref().unwrap_or("127.0.0.1:0")).await?;
     let addr: String = listener.local_addr().to_string();
     let here: usize = if args.listen.is_some() { 0 } else { args.writers };
-    let writers = try_join_all((0..here).map(|_| writer(&addr, args.rounds)));
+    let writers = stream::iter(0..here).map(Ok);
+    let writers = writers.try_for_each_concurrent(None, |_| writer(&addr, args.rounds));
     tokio::try_join!(owner(&worker, listener, args.writers), writers).map(drop)
 }

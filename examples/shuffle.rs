@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use tagwire::{Endpoint, Listener, Message, Request, Tag, Worker};
 
 const JOIN: Tag = Tag(1);
@@ -140,6 +140,6 @@ async fn main() -> Result<()> {
     let listener: Listener = worker.listen(args.listen.as_deref().unwrap_or("127.0.0.1:0")).await?;
     let addr: String = listener.local_addr().to_string();
     let here: usize = if args.listen.is_some() { 1 } else { args.workers };
-    let others = try_join_all((1..here).map(|_| join(&addr)));
+    let others = stream::iter(1..here).map(Ok).try_for_each_concurrent(None, |_| join(&addr));
     tokio::try_join!(lead(listener, args.workers, args.records), others).map(drop)
 }
