@@ -28,6 +28,7 @@ mod tcp {
     common_cases!([] TCP);
     cases! { [] TCP:
         Any cost::a_thousand_endpoints_cost_ten_times_a_hundred,
+        Any death::by_default_a_stopped_peer_times_out_in_ten_seconds,
         Any mixed::atomics_and_locks_hold_across_transports,
         Any addresses::ipv4_ipv6_and_names_reach_a_dual_stack_listener,
         Any addresses::a_wrong_address_says_what_is_wrong,

@@ -107,6 +107,17 @@ pub async fn a_stopped_peer_times_out_and_a_slow_one_does_not(stage: Stage) {
     echo(&quiet, 0, 8).await;
 }
 
+#[allow(dead_code, reason = "it takes ten seconds, so one transport runs it")]
+pub async fn by_default_a_stopped_peer_times_out_in_ten_seconds(stage: Stage) {
+    let (puppet, address) = stage.puppet_server("").await;
+    let peer = stage.client("").connect(address).await.unwrap();
+    echo(&peer, 0, 8).await;
+    stop(&puppet);
+    let start = Instant::now();
+    fails(peer.recv(DATA).await, ErrorKind::TimedOut);
+    assert!((5..11).contains(&start.elapsed().as_secs()), "{:?}", start.elapsed());
+}
+
 pub async fn send_close_exit_loses_nothing(stage: Stage) {
     let (_worker, listener) = stage.server("receive_budget=1m").await;
     for (count, len) in [(500, 1000), (6, 700_000)] {

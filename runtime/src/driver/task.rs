@@ -130,17 +130,18 @@ impl Drop for Driver {
         // Only when the device has let go may buffers go back, and locks pass on.
         drop(link);
         self.watchdog.abort();
-        let shutdown =
-            || Error::new(ErrorKind::Closed, "the endpoint's tokio runtime has shut down");
+        // Not `Closed`, which a reader on another thread would take for the end of the data.
+        let shutdown = || Error::new(ErrorKind::Io, "the endpoint's tokio runtime has shut down");
+        let expected: bool = self.cause.is_none();
         let cause: Error = self.cause.take().unwrap_or_else(shutdown);
         let error: Error = self.shared.with(|core| {
             let error: Error = core.engine.end(id, &cause);
             core.free_slots();
             error
         });
-        match error.kind() {
-            ErrorKind::Closed => tracing::debug!(peer = %self.facts.peer, "endpoint closed"),
-            _ => tracing::warn!(peer = %self.facts.peer, %error, "endpoint failed"),
+        match expected || error.kind() == ErrorKind::Closed {
+            true => tracing::debug!(peer = %self.facts.peer, "endpoint closed"),
+            false => tracing::warn!(peer = %self.facts.peer, %error, "endpoint failed"),
         }
     }
 }

@@ -170,7 +170,13 @@ impl Peer {
             self.settle_close(Err(error.clone()), ops);
         }
         self.closing.flushes.drain(..).for_each(|(_, op)| ops.finish(op, Err(error.clone())));
+        self.fail_waiting(&error, ops);
+        self.refuse_more(why);
         self.closing.peer_deaf = Some(error);
+    }
+
+    pub(super) fn is_deaf(&self) -> bool {
+        self.closing.peer_deaf.is_some()
     }
 
     pub(super) fn on_close(&mut self) -> Result<()> {
@@ -307,12 +313,19 @@ impl Engine {
     pub(crate) fn end(&mut self, id: PeerId, cause: &Error) -> Error {
         let peer: &mut Peer = &mut self.peers[id as usize];
         let orderly: Option<Error> = peer.closing.refusal.clone().filter(|_| peer.has_all());
-        let error: Error = orderly.unwrap_or_else(|| peer.blame(cause));
         let delivered: bool = peer.close_is_acked()
             || peer.closing.peer_closed
                 && peer.closing.acked == peer.sending.admitted
                 && peer.sending.is_announced()
                 && peer.accessing.is_idle();
+        // A close that was orderly for what came in may still have lost what was going out.
+        let outgoing: Error = match (&orderly, &peer.closing.peer_deaf) {
+            (None, _) => peer.blame(cause),
+            (Some(closed), _) if delivered => closed.clone(),
+            (Some(_), Some(deaf)) => deaf.clone(),
+            (Some(_), None) => peer.blame(&cause.context("it closed without all that was sent")),
+        };
+        let error: Error = orderly.unwrap_or_else(|| outgoing.clone());
         peer.closing.ended = true;
         peer.closing.refusal = Some(error.clone());
         // These hold spans of the buffers that go back to their owners below.
@@ -320,10 +333,10 @@ impl Engine {
         (peer.reader, peer.serving) = Default::default();
 
         let ops: &mut Ops = &mut self.ops;
-        peer.settle_close(if delivered { Ok(0) } else { Err(error.clone()) }, ops);
-        peer.closing.flushes.drain(..).for_each(|(_, op)| ops.finish(op, Err(error.clone())));
-        peer.fail_sending(&error, ops);
-        peer.fail_accessing(&error, ops);
+        peer.settle_close(if delivered { Ok(0) } else { Err(outgoing.clone()) }, ops);
+        peer.closing.flushes.drain(..).for_each(|(_, op)| ops.finish(op, Err(outgoing.clone())));
+        peer.fail_sending(&outgoing, ops);
+        peer.fail_accessing(&outgoing, ops);
         peer.credit.end(&mut self.budget);
         self.fail_locking(id, &error);
         self.fail_receiving(id);

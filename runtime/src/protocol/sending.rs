@@ -336,17 +336,27 @@ impl Peer {
     }
 
     pub(super) fn on_matched(&mut self, seq: u64, ops: &mut Ops) -> Result<()> {
-        let op: Option<OpId> = self.sending.confirms.remove(&seq);
-        ops.finish(op.ok_or_else(|| Error::protocol("a match that was not asked about"))?, Ok(0));
+        match self.sending.confirms.remove(&seq) {
+            Some(op) => ops.finish(op, Ok(0)),
+            // A dropped endpoint's worker may begin to receive after all.
+            None if self.is_deaf() => {}
+            None => return Err(Error::protocol("a match that was not asked about")),
+        }
         Ok(())
     }
 
-    pub(super) fn fail_sending(&mut self, error: &Error, ops: &mut Ops) {
+    /// Fails what waits for admission or for a match.
+    pub(super) fn fail_waiting(&mut self, error: &Error, ops: &mut Ops) {
         let sending: &mut Sending = &mut self.sending;
         let waiting = std::mem::take(&mut sending.waiting).into_iter().map(|(op, _)| op);
         for op in waiting.chain(std::mem::take(&mut sending.confirms).into_values()) {
             ops.finish(op, Err(error.clone()));
         }
+    }
+
+    pub(super) fn fail_sending(&mut self, error: &Error, ops: &mut Ops) {
+        self.fail_waiting(error, ops);
+        let sending: &mut Sending = &mut self.sending;
         (sending.backlog, sending.offered, sending.streaming) = Default::default();
     }
 }

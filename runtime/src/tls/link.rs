@@ -194,7 +194,14 @@ impl Link for TlsLink {
 
     /// No work is ever submitted, but a link may rely on this call to make progress.
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion>> {
-        self.inner.poll_completion(cx)
+        // A failure waits for `poll_read`, behind the records that have arrived.
+        if let Err(error) = ready!(self.inner.poll_completion(cx))
+            && self.failure.is_none()
+        {
+            self.failure = Some(error);
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
     }
 
     fn open_datagrams(&mut self) -> Result<Box<dyn DatagramPort>> {

@@ -341,6 +341,35 @@ fn endpoints_that_are_dropped_with_full_budgets_end() {
 }
 
 #[test]
+fn sends_that_wait_fail_when_the_peer_can_never_read() {
+    let mut world = world(Config::builder().send_budget(64 << 10).receive_budget(64 << 10));
+    world.step(1, &Step::Send { tag: 0, len: 100_000, count: 1, confirm: false });
+    world.step(0, &Step::Send { tag: 0, len: 100_000, count: 2, confirm: true });
+    world.pair.0[1].engine.release(0);
+    world.pair.settle();
+    assert_eq!(world.apps[0].sends.len(), 2);
+    for &(op, ..) in &world.apps[0].sends {
+        assert!(matches!(poll(&mut world.pair.0[0].engine, op), Poll::Ready(Err(_))));
+    }
+    world.step(0, &Step::Post { tag: 0, capacity: None, any_source: false });
+    world.pair.settle();
+    assert!(world.take(0, 0) && world.apps[0].due[0].is_empty());
+}
+
+#[test]
+fn a_peer_that_closes_and_dies_without_our_message_is_lost() {
+    let mut world = world(Config::builder().receive_budget(64 << 10));
+    world.step(0, &Step::Send { tag: 0, len: 100_000, count: 1, confirm: false });
+    world.pair.0[1].engine.peer(0).begin_close();
+    world.pair.settle();
+    world.pair.end(1, &Error::new(ErrorKind::PeerLost, "killed"));
+    world.pair.settle();
+    let engine = &mut world.pair.0[0].engine;
+    assert_eq!(engine.peers[0].close(&mut engine.ops).unwrap_err().kind(), ErrorKind::PeerLost);
+    assert_eq!(engine.peers[0].end_of_messages().unwrap().kind(), ErrorKind::Closed);
+}
+
+#[test]
 fn a_message_that_no_memory_holds_ends_its_endpoint_and_spares_the_worker() {
     let mut world = world(Config::builder().max_message_len(1 << 46));
     world.step(0, &Step::Post { tag: 0, capacity: None, any_source: true });
