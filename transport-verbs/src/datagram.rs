@@ -78,6 +78,7 @@ impl Datagrams {
             let to = sys::ibv_qp_attr {
                 qp_state,
                 qkey,
+                pkey_index: path.partition.get().copied().unwrap_or(0),
                 port_num: path.local.port,
                 ..Default::default()
             };

@@ -25,7 +25,9 @@ async fn next(
 ) -> Result<CmEvent> {
     loop {
         match select(pin!(channel.event()), pin!(go_ahead(line))).await {
-            Either::Left((Ok(event), _)) if !event.is_about(id) => {}
+            // A change of address is a hint that a bond has failed over, and the connect goes on.
+            Either::Left((Ok(event), _))
+                if !event.is_about(id) || event.kind == sys::RDMA_CM_EVENT_ADDR_CHANGE => {}
             Either::Left((event, _)) => return event,
             Either::Right((Ok(()), _)) if !*ready => *ready = true,
             Either::Right((Ok(()), _)) => {
@@ -58,6 +60,12 @@ fn raise(path: &Path, pair: &QueuePair, id: &CmId, states: &[sys::ibv_qp_state])
         if matches!(path.peer.gid_type, GidType::RoceV1 | GidType::RoceV2) {
             // rdma_cm has its own idea of the RoCE version, and the two sides have agreed on one.
             to.ah_attr.grh.sgid_index = path.local.gid_index;
+        }
+        if mask & sys::IBV_QP_PKEY_INDEX != 0 {
+            path.partition.get_or_init(|| to.pkey_index);
+        }
+        if mask & sys::IBV_QP_AV != 0 {
+            path.route.get_or_init(|| to.ah_attr);
         }
         // iWARP's connection manager does the last step itself.
         if mask != 0 {

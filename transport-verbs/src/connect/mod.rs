@@ -163,6 +163,8 @@ pub(crate) async fn connect(host: &Arc<Host>, setup: &mut Setup) -> Result<Box<d
         terms,
         depths,
         manager,
+        partition: Default::default(),
+        route: Default::default(),
         queue,
         runtime: tokio::runtime::Handle::current(),
         _pump: device.pump(host)?,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tagwire_runtime::{Error, ErrorKind, Result};
 use tokio::runtime::Handle;
@@ -32,6 +32,9 @@ pub(crate) struct Path {
     pub(crate) depths: Depths,
     /// Set if queue pairs connect through rdma_cm.
     pub(crate) manager: Option<Arc<CmChannel>>,
+    /// The partition key's index and the address that rdma_cm found, for datagrams to follow.
+    pub(crate) partition: OnceLock<u16>,
+    pub(super) route: OnceLock<sys::ibv_ah_attr>,
     pub(crate) queue: Arc<CompletionQueue>,
     pub(crate) runtime: Handle,
     pub(crate) _pump: Arc<Pump>,
@@ -52,7 +55,8 @@ impl Path {
     }
 
     pub(crate) fn address_vector(&self) -> sys::ibv_ah_attr {
-        route::address_vector(&self.local, &self.peer, &self.host.config)
+        let own = || route::address_vector(&self.local, &self.peer, &self.host.config);
+        self.route.get().copied().unwrap_or_else(own)
     }
 
     /// The attributes of a connected queue pair, but for the peer's numbers. A mask picks those

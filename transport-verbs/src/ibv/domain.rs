@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
-use tagwire_runtime::{Error, Result};
+use tagwire_runtime::{Error, ErrorKind, Result};
 
 use super::events::Watchers;
 use super::{Context, destroyed, made};
@@ -88,9 +88,14 @@ impl Domain {
     #[cold]
     pub(super) fn shortage(&self, doing: &str, cause: io::Error) -> Error {
         let short: bool = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
+        let capped: bool = matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::ENOSPC));
         let error: Error = self.context.error(doing, cause);
         match memlock::limit() {
             Some(limit) if short => memlock::exhausted(error, limit),
+            _ if capped => {
+                let remedy: &str = "the device or its cgroup allows no more; see `rdma resource`";
+                Error::new(ErrorKind::Exhausted, format!("{error}; {remedy}"))
+            }
             _ => error,
         }
     }

@@ -1,7 +1,9 @@
 //! The network and the device fail. Data is intact, or the error is clear.
 
+use std::time::{Duration, Instant};
+
 use futures::future::join as both;
-use tagwire_runtime::{Error, ErrorKind, Tag};
+use tagwire_runtime::{Config, Error, ErrorKind, Tag};
 
 use crate::rig::*;
 
@@ -86,6 +88,19 @@ guest_tests! {
         let error = join(&a.worker, &b.worker, "127.0.0.1").await.err().unwrap();
         let words = ["no answer over RoCE v2 from rxe0", "cannot reach the peer's RDMA address"];
         assert!(words.iter().any(|words| error.to_string().contains(words)), "{error}");
+    }
+
+    async fn a_path_that_dies_while_both_sides_sleep_is_an_error_within_the_default_liveness() {
+        let liveness = Config::default().liveness().unwrap();
+        let [near, far] = ["rxe0", "rxe1"].map(|name| worker(on(name).liveness(Some(liveness))));
+        let (a, b) = join(&near, &far, "127.0.0.1").await.unwrap();
+        let _netem = Netem::new("loss 100%");
+        let start = Instant::now();
+        let (one, other) = both(a.peer.recv(Tag(1)), b.peer.recv(Tag(1))).await;
+        assert!(start.elapsed() < liveness + Duration::from_secs(1), "{:?}", start.elapsed());
+        for error in [one, other].map(Result::unwrap_err) {
+            assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::TimedOut), "{error}");
+        }
     }
 
     async fn a_link_that_goes_down_is_an_error_and_works_again_when_up() {

@@ -6,9 +6,40 @@ use tagwire_runtime::{ErrorKind, Tag};
 
 use crate::rig::*;
 
-/// The kernel's counts of each device's objects, and this process's descriptors.
-fn held() -> (String, usize) {
-    (sh("rdma resource show"), std::fs::read_dir("/proc/self/fd").unwrap().count())
+/// The kernel's counts of each device's objects, and last this process's descriptors.
+fn held() -> Vec<u64> {
+    let counts = sh("rdma resource show");
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
+    counts.split_whitespace().filter_map(|word| word.parse().ok()).chain([descriptors]).collect()
+}
+
+/// A cgroup with this process in it, until it is dropped.
+struct Quota;
+
+impl Quota {
+    fn join() -> Self {
+        sh(&format!(
+            "mkdir /tmp/cgroup; mount -t cgroup2 none /tmp/cgroup; cd /tmp/cgroup
+            echo +rdma >cgroup.subtree_control; mkdir test; echo {} >test/cgroup.procs",
+            std::process::id()
+        ));
+        Self
+    }
+
+    fn objects(&self, device: &str) -> u64 {
+        let line = sh(&format!("grep {device} /tmp/cgroup/test/rdma.current"));
+        line.rsplit_once("hca_object=").unwrap().1.trim().parse().unwrap()
+    }
+
+    fn limit(&self, device: &str, objects: impl std::fmt::Display) {
+        sh(&format!("echo {device} hca_object={objects} >/tmp/cgroup/test/rdma.max"));
+    }
+}
+
+impl Drop for Quota {
+    fn drop(&mut self) {
+        sh(&format!("echo {} >/tmp/cgroup/cgroup.procs; umount /tmp/cgroup", std::process::id()));
+    }
 }
 
 guest_tests! {
@@ -29,12 +60,35 @@ guest_tests! {
             };
             let pinned = || client.counters().pinned_bytes + server.counters().pinned_bytes;
             cycle(0).await;
-            let before = (held(), pinned());
+            let all = || held().into_iter().chain([pinned()]);
+            let before: Vec<u64> = all().collect();
             for number in 1..=cycles {
                 cycle(number).await;
             }
-            until(|| (held(), pinned()) <= before).await;
+            until(|| all().zip(&before).all(|(now, &before)| now <= before)).await;
         }
+    }
+
+    async fn running_out_of_queue_pairs_fails_one_connect() {
+        let quota = Quota::join();
+        let (client, server) = (worker(on("rxe0")), worker(on("rxe1")));
+        let listener = server.listen("192.0.2.2:0").await.unwrap();
+        let connect = async || {
+            let near = End { worker: client.clone(), peer: client.connect(listener.local_addr()).await? };
+            let far = End { worker: server.clone(), peer: listener.accept().await? };
+            Ok::<_, tagwire_runtime::Error>((near, far))
+        };
+        let (a, b) = connect().await.unwrap();
+        // Room for the next link's memory, its completion queue and one of its three queue pairs.
+        quota.limit("rxe1", quota.objects("rxe1") + 3);
+        let error = connect().await.err().unwrap().to_string();
+        assert!(error.contains("create a queue pair") && error.contains("allows no more"), "{error}");
+        a.peer.send(Tag(1), "still here").await.unwrap();
+        assert_eq!(&b.peer.recv(Tag(1)).await.unwrap()[..], b"still here");
+
+        quota.limit("rxe1", "max");
+        let (c, d) = connect().await.unwrap();
+        exercise(&c, &d, MIB).await;
     }
 
     async fn an_idle_link_pins_48_kib_and_a_dropped_worker_nothing() {
