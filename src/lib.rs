@@ -21,7 +21,8 @@
 //! ```
 //!
 //! Start at [`worker`], then see [`Worker`], [`Endpoint`] and [`Region`]. Each transport is a cargo
-//! feature, on by default: `shm`, `verbs` and `tcp`. The feature `tls` adds mutual TLS.
+//! feature, on by default: `shm`, `verbs` and `tcp`. The feature `tls` adds mutual TLS, and
+//! `rustls-0_23` lets it take configurations of that rustls.
 
 #![forbid(unsafe_code)]
 
@@ -58,3 +59,8 @@ pub fn transports(config: &Config) -> Vec<Arc<dyn transport::Transport>> {
         Arc::new(tcp::Tcp::new(config)),
     ]
 }
+
+/// Runs the example of the page on writing a transport.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/writing-a-transport.md")]
+struct WritingATransport;

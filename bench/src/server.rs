@@ -121,7 +121,7 @@ async fn accept(listener: &Listener) -> Result<Endpoint> {
     loop {
         tokio::select! {
             client = listener.accept() => return Ok(client?),
-            error = listener.refused() => report::note(format_args!("turned away: {error}")),
+            error = listener.failed_connect() => report::note(format_args!("turned away: {error}")),
         }
     }
 }

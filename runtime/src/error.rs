@@ -172,6 +172,12 @@ impl<B> From<BufferError<B>> for Error {
     }
 }
 
+impl<B> From<BufferError<B>> for io::Error {
+    fn from(failure: BufferError<B>) -> Self {
+        failure.error.into()
+    }
+}
+
 /// Makes text from a peer safe to log or print: short, on one line, with no control characters.
 pub fn printable(text: &[u8]) -> String {
     const MOST: usize = 1024;

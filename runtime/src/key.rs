@@ -49,7 +49,7 @@ impl Key {
         packed.put_u64_le(self.0.worker);
         packed.put_u64_le(self.0.region);
         packed.put_u64_le(self.0.len as u64);
-        packed.put_u8(self.0.access.bits());
+        packed.put_u8(self.0.access.to_byte());
         packed.put_u8(self.0.parts.len() as u8);
         for field in self.0.parts.iter().flat_map(|(name, key)| [name, key]) {
             packed.put_u16_le(field.len() as u16);
@@ -82,7 +82,7 @@ fn unpack(mut rest: &[u8]) -> Option<Key> {
     let worker: u64 = rest.try_get_u64_le().ok()?;
     let region: u64 = rest.try_get_u64_le().ok()?;
     let len: usize = rest.try_get_u64_le().ok()?.try_into().ok()?;
-    let access: Access = Access::from_bits_truncate(rest.try_get_u8().ok()?);
+    let access: Access = Access::from_byte(rest.try_get_u8().ok()?);
     let count: u8 = rest.try_get_u8().ok()?;
     let mut field = || -> Option<Vec<u8>> {
         let len: usize = rest.try_get_u16_le().ok()?.into();

@@ -6,6 +6,7 @@
 #![deny(unsafe_code)]
 
 mod access;
+mod address;
 mod api;
 mod config;
 #[cfg(feature = "conformance")]
@@ -27,6 +28,7 @@ mod tls;
 pub mod transport;
 
 pub use access::Access;
+pub use address::Address;
 pub use api::{
     ByteStream, Datagrams, Endpoint, Envelope, Fallback, Listener, LockGuard, Message, Messages,
     Region, Request, TagSink, TransportInfo, Word, Worker,
@@ -39,4 +41,4 @@ pub use key::Key;
 pub use memory::Buffer;
 pub use tag::{Filter, Tag};
 #[cfg(feature = "tls")]
-pub use {rustls, tls::Tls};
+pub use tls::Tls;

@@ -48,7 +48,7 @@ pub async fn a_transport_that_the_peer_lacks_is_stated_or_refused(stage: Stage) 
         worker("transports=shm").connect(listener.local_addr()).await,
         ErrorKind::Unavailable,
     );
-    for text in [error.to_string(), listener.refused().await.to_string()] {
+    for text in [error.to_string(), listener.failed_connect().await.to_string()] {
         assert!(text.contains("shm") && text.contains("tcp"), "{text}");
     }
     let peer = worker("transports=shm,tcp").connect(listener.local_addr()).await.unwrap();

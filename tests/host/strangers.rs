@@ -70,7 +70,7 @@ pub async fn another_wire_version_is_named_on_both_sides(stage: Stage) {
     let ((_server, listener), worker) = (stage.server("").await, stage.client(""));
     let relay = Relay::editing(listener.local_addr(), 10, |preamble| preamble[8] = 77).await;
     let ours = fails(worker.connect(relay.address).await, ErrorKind::Protocol);
-    for text in [ours.to_string(), listener.refused().await.to_string()] {
+    for text in [ours.to_string(), listener.failed_connect().await.to_string()] {
         assert!(text.contains("version 77") && text.contains("version 1"), "{text}");
     }
     worker.connect(listener.local_addr()).await.unwrap();
@@ -82,7 +82,7 @@ pub async fn silence_meets_the_deadline_on_either_side(stage: Stage) {
         let start = Instant::now();
         intrude(listener.local_addr(), &hello(b"tcp")[..len], false).await;
         assert!(start.elapsed() >= Duration::from_millis(300));
-        assert_eq!(listener.refused().await.kind(), ErrorKind::TimedOut);
+        assert_eq!(listener.failed_connect().await.kind(), ErrorKind::TimedOut);
     }
     let mute = TcpListener::bind((stage.address, 0)).await.unwrap();
     let error = fails(worker.connect(mute.local_addr().unwrap()).await, ErrorKind::TimedOut);
@@ -112,7 +112,7 @@ pub async fn a_peers_text_is_escaped(stage: Stage) {
     failed.splice(failed.len() - 3.., note(4, NASTY));
     for bytes in [hello(NASTY), failed] {
         intrude(listener.local_addr(), &bytes, false).await;
-        let text = listener.refused().await.to_string();
+        let text = listener.failed_connect().await.to_string();
         assert!(text.contains("forged line") && !text.contains(char::is_control), "{text:?}");
     }
 }

@@ -104,7 +104,7 @@ impl Own {
             .with_protocol_versions(&[self.version])
             .unwrap()
             .with_client_cert_verifier(verifier);
-        with(Tls::from_rustls(client, server.with_single_cert(chain, key).unwrap()))
+        with(Tls::from_rustls_0_23(client, server.with_single_cert(chain, key).unwrap()))
     }
 }
 

@@ -74,7 +74,7 @@ pub async fn join(worker: &Worker, listener: &Listener) -> (Endpoint, Endpoint) 
 pub async fn refused(settings: ConfigBuilder, listener: &Listener, near: &str, far: &str) {
     let error = worker(settings).connect(listener.local_addr()).await.unwrap_err();
     says(&error, ErrorKind::Authentication, near);
-    says(&listener.refused().await, ErrorKind::Authentication, far);
+    says(&listener.failed_connect().await, ErrorKind::Authentication, far);
 }
 
 #[track_caller]

@@ -59,9 +59,9 @@ impl Transport for Spy {
         self.inner.expose(memory, access)
     }
 
-    fn allocate(&self, len: usize) -> Result<Option<Buffer>> {
+    fn alloc(&self, len: usize) -> Result<Option<Buffer>> {
         self.memory_calls.fetch_add(1, Relaxed);
-        self.inner.allocate(len)
+        self.inner.alloc(len)
     }
 }
 

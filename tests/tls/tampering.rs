@@ -66,7 +66,7 @@ fn preambles_that_hide_a_difference_in_mode_are_found_out() {
         };
         let address = proxy::start(listener.local_addr(), claim(2), claim(1)).await;
         let error = worker(with(identity())).connect(address).await.unwrap_err();
-        for error in [error, listener.refused().await] {
+        for error in [error, listener.failed_connect().await] {
             says(&error, ErrorKind::Authentication, "the hello was changed");
         }
     });
@@ -88,7 +88,7 @@ fn a_changed_hello_reaches_no_transport() {
                 };
                 let address = proxy::start(listener.local_addr(), edit, untouched).await;
                 worker(with(identity()).tls_mode(mode)).connect(address).await.unwrap_err();
-                says(&listener.refused().await, ErrorKind::Protocol, "integrity check");
+                says(&listener.failed_connect().await, ErrorKind::Protocol, "integrity check");
             }
             assert_eq!(spy.connects.load(Relaxed), 0);
         });

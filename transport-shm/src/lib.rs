@@ -71,8 +71,3 @@ impl Transport for Shm {
         })
     }
 }
-
-/// Runs the example of the page on writing a transport.
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/writing-a-transport.md")]
-struct WritingATransport;

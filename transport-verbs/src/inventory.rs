@@ -82,7 +82,7 @@ pub enum LinkLayer {
 }
 
 /// The protocol that a GID speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GidType {
     /// Native InfiniBand.
@@ -93,6 +93,18 @@ pub enum GidType {
     Iwarp,
     /// RoCE in Ethernet frames.
     RoceV1,
+}
+
+impl GidType {
+    /// The order of preference, best first.
+    pub(crate) fn rank(self) -> u8 {
+        match self {
+            Self::InfiniBand => 0,
+            Self::RoceV2 => 1,
+            Self::Iwarp => 2,
+            Self::RoceV1 => 3,
+        }
+    }
 }
 
 impl Device {

@@ -16,7 +16,7 @@ pub(crate) const PORT: u16 = 18515;
 pub(crate) struct TestArgs {
     /// The server to test against. Without it, serve one client and exit
     pub(crate) host: Option<String>,
-    /// Bytes per message, such as 4096, 64K or 1MiB [default: 64K; 2 for latency]
+    /// Bytes per message, such as 4096, 64K or 1MiB [default: 64K; 2 for latency; 8 for atomics]
     #[arg(short, long, value_parser = parse_size)]
     pub(crate) size: Option<usize>,
     /// Run every size from 2 B to 8 MiB

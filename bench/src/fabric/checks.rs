@@ -59,7 +59,7 @@ pub(super) struct Expected {
     /// The least RDMA MTU
     #[arg(short, long, default_value = "4096", value_parser = rdma_mtu())]
     pub mtu: u32,
-    /// The least locked-memory limit [default: a worker's default send and receive budgets]
+    /// The least locked-memory limit [default: a worker's default send and worker budgets]
     #[arg(long, value_name = "SIZE", default_value_t = default_budgets(), hide_default_value = true)]
     #[arg(value_parser = parse_size)]
     pub memlock: usize,

@@ -3,6 +3,7 @@
 //! The owner's worker executes them with the CPU's atomics. A NIC's are not atomic against the CPU
 //! or another NIC, and would be wrong as soon as peers came over two transports.
 
+use self::sealed::Token;
 use crate::protocol::frame::{Atomic, AtomicOp, Place};
 use crate::protocol::{Request, Transfer};
 use crate::{Access, Endpoint, Error, ErrorKind, Key, Result};
@@ -14,18 +15,30 @@ impl Word for u32 {}
 impl Word for u64 {}
 
 mod sealed {
-    pub trait Word: Copy + Send + Into<u64> + 'static {
-        fn truncate(value: u64) -> Self;
+    /// Other crates cannot make one, and so cannot call the methods through a bound on `Word`.
+    pub struct Token;
+
+    pub trait Word: Copy + Send + 'static {
+        fn widen(self, _: Token) -> u64;
+        fn truncate(value: u64, _: Token) -> Self;
     }
 
     impl Word for u32 {
-        fn truncate(value: u64) -> Self {
+        fn widen(self, _: Token) -> u64 {
+            self.into()
+        }
+
+        fn truncate(value: u64, _: Token) -> Self {
             value as Self
         }
     }
 
     impl Word for u64 {
-        fn truncate(value: u64) -> Self {
+        fn widen(self, _: Token) -> u64 {
+            self
+        }
+
+        fn truncate(value: u64, _: Token) -> Self {
             value
         }
     }
@@ -83,11 +96,11 @@ impl Endpoint {
         let atomic: Atomic = Atomic {
             op,
             wide: size == 8,
-            value: value.into(),
-            expected: expected.map_or(0, W::into),
+            value: value.widen(Token),
+            expected: expected.map_or(0, |word| word.widen(Token)),
         };
         self.access(key, [Request { place, transfer: Transfer::Atomic(atomic) }])?
             .await
-            .map(W::truncate)
+            .map(|old| W::truncate(old, Token))
     }
 }

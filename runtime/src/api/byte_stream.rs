@@ -28,6 +28,7 @@ const OVERHEAD: usize = 512;
 /// A writer waits when it is 2 MiB ahead of the reader. Shutting it down ends this direction alone.
 /// Dropping the stream ends both: the peer reads what was written and then the end, and its writes
 /// fail.
+#[must_use = "dropping a byte stream ends it"]
 pub struct ByteStream {
     // The receivers come before `open`, so that they give their messages back before it clears up.
     data: Receiver<Endpoint>,

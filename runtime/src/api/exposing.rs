@@ -53,8 +53,7 @@ impl Worker {
         let shared: Arc<Shared> = self.shared().clone();
         off_executor(len, move || {
             let transports: Transports = shared.memory_transports();
-            let special =
-                transports.iter().find_map(|transport| transport.allocate(len).transpose());
+            let special = transports.iter().find_map(|transport| transport.alloc(len).transpose());
             let buffer: Buffer = special.unwrap_or_else(|| shared.pool.zeroed(len))?;
             if let Err(error) = buffer.block().backing.pin(&transports) {
                 tracing::warn!(%error, len, "a buffer is not pinned, so its data is copied");

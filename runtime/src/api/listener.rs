@@ -36,6 +36,7 @@ const SCARCITY_PAUSE: Duration = Duration::from_millis(100);
 /// Peers connect in the background, and their messages reach [`Worker::recv`](crate::Worker::recv)
 /// whether or not they have been accepted. Dropping the listener frees the port, and closes the
 /// endpoints that were not accepted.
+#[must_use = "dropping a listener frees its port"]
 pub struct Listener {
     state: Arc<State>,
     address: SocketAddr,
@@ -141,7 +142,7 @@ impl Listener {
     ///
     /// # Cancel safety
     /// Dropping the future loses no reason.
-    pub async fn refused(&self) -> Error {
+    pub async fn failed_connect(&self) -> Error {
         let (Ok(error) | Err(error)) =
             poll_fn(|cx| self.state.poll(cx, |queues| queues.refusals.pop_back())).await;
         error

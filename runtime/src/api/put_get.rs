@@ -14,8 +14,11 @@ use crate::{Access, Buffer, Endpoint, Error, ErrorKind, Key, Region, Result, Tag
 impl Endpoint {
     /// Writes `data` into the peer's region at `offset`. The peer's application takes no part.
     ///
-    /// It resolves when the target has the bytes, so a message sent afterwards sees them. Puts and
-    /// gets that are in flight together are unordered. One that the key does not allow fails with
+    /// It resolves when the target has the bytes, so a message sent afterwards sees them, unless
+    /// the region has [`Access::RELAXED_ORDERING`]. Puts and gets that are in flight together are
+    /// unordered.
+    ///
+    /// One that the key does not allow fails with
     /// [`ErrorKind::Refused`], and the endpoint goes on.
     ///
     /// # Cancel safety
@@ -93,10 +96,12 @@ impl Endpoint {
     pub async fn put_many(
         &self,
         key: &Key,
-        blocks: impl IntoIterator<Item = (usize, Bytes)>,
+        blocks: impl IntoIterator<Item = (usize, impl Into<Bytes>)>,
     ) -> Result<()> {
-        let request = |(offset, data): (usize, Bytes)| self.put_request(key, offset, data.into());
-        let requests: Vec<Request> = blocks.into_iter().map(request).collect::<Result<_>>()?;
+        let requests: Vec<Request> = blocks
+            .into_iter()
+            .map(|(offset, data)| self.put_request(key, offset, data.into().into()))
+            .collect::<Result<_>>()?;
         self.access(key, requests)?.await.map(drop)
     }
 

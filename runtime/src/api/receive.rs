@@ -249,6 +249,7 @@ receiving_methods!(
 ///
 /// On an endpoint it ends at an orderly close, or after yielding any other error that ends the
 /// endpoint. Dropping it loses no message.
+#[must_use = "a stream receives nothing unless it is polled"]
 pub struct Messages(Option<Receiver<AnyScope>>);
 
 impl Stream for Messages {

@@ -18,6 +18,7 @@ use crate::{Buffer, Error, ErrorKind, Fallback, Key, Result};
 ///
 /// Peers may write it at any time, so it is read and written by copy or atomically. Dropping it
 /// revokes it too, but unpins on the calling thread.
+#[must_use = "dropping a region revokes its key"]
 pub struct Region<M = Buffer> {
     pub(super) listing: Listing,
     pub(super) exposures: Vec<Box<dyn Exposure>>,

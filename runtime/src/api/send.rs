@@ -98,6 +98,7 @@ impl Endpoint {
 ///
 /// Flushing waits for admission, as [`Endpoint::send`] does. Closing waits as [`Endpoint::flush`]
 /// does, and leaves the endpoint open.
+#[must_use]
 pub struct TagSink {
     endpoint: Endpoint,
     tag: Tag,

@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug};
 use std::sync::Arc;
 
-use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::net::TcpStream;
 use tracing::Instrument;
 
 use super::operation::Scope;
@@ -12,7 +12,7 @@ use crate::connect::channel::Channel;
 use crate::connect::{establish, hello, socket};
 use crate::driver::Shared;
 use crate::transport::Transport;
-use crate::{Config, Counters, Endpoint, Error, ErrorKind, Listener, Result};
+use crate::{Address, Config, Counters, Endpoint, Error, ErrorKind, Listener, Result};
 
 /// Makes endpoints, receives from all of them, and owns the memory that they use.
 ///
@@ -88,8 +88,8 @@ impl Worker {
     ///
     /// # Cancel safety
     /// Dropping the future leaves nothing behind.
-    pub async fn listen(&self, address: impl ToSocketAddrs + Debug) -> Result<Listener> {
-        Listener::new(self.shared().clone(), socket::bind(address).await?)
+    pub async fn listen(&self, address: impl Into<Address>) -> Result<Listener> {
+        Listener::new(self.shared().clone(), socket::bind(&address.into()).await?)
     }
 
     /// Connects to a listener, such as `"node2:7400"`, over the best transport that works. The
@@ -97,15 +97,15 @@ impl Worker {
     ///
     /// # Cancel safety
     /// Dropping the future hangs up. The peer may see an endpoint that fails at once.
-    pub async fn connect(&self, address: impl ToSocketAddrs + Debug) -> Result<Endpoint> {
+    pub async fn connect(&self, address: impl Into<Address>) -> Result<Endpoint> {
         let shared: &Arc<Shared> = self.shared();
         let patience: std::time::Duration = shared.config.connect_timeout();
-        let host: Option<String> = socket::host_name(&address);
-        let socket: TcpStream = socket::dial(address, patience).await?;
+        let address: Address = address.into();
+        let socket: TcpStream = socket::dial(&address, patience).await?;
         let mut channel: Channel = Channel::new(socket, true)?;
         let peer: std::net::SocketAddr = channel.peer;
         let hello = async {
-            hello::greet(&mut channel, &shared.config, host.as_deref()).await?;
+            hello::greet(&mut channel, &shared.config, address.host()).await?;
             establish(shared, channel).await
         };
         let outcome = crate::connect::within(patience, hello)

@@ -1,48 +1,19 @@
 //! The TCP sockets that carry hellos.
 
-use std::fmt::Debug;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpListener, TcpStream, ToSocketAddrs};
+use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 const BACKLOG: i32 = 4096;
 
-async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>> {
-    let shown: String = format!("{address:?}");
-    let found: io::Result<Vec<SocketAddr>> =
-        tokio::net::lookup_host(address).await.map(Iterator::collect);
-    match found {
-        Ok(found) if !found.is_empty() => Ok(found),
-        Ok(_) => Err(Error::new(ErrorKind::Unreachable, format!("{shown} has no address"))),
-        Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => {
-            let text: String =
-                format!("{shown} is not HOST:PORT, such as node2:7400 or [::1]:7400");
-            Err(Error::new(ErrorKind::InvalidInput, text))
-        }
-        Err(cause) => {
-            Err(Error::new(ErrorKind::Unreachable, format!("cannot resolve {shown}: {cause}")))
-        }
-    }
-}
-
-/// The host in `"node2:7400"` or `("node2", 7400)`, for TLS to look for in a certificate. tokio's
-/// address trait is sealed, so the `Debug` form is the only way to it. With `None`, TLS looks for
-/// the IP address.
-pub(crate) fn host_name(address: &impl Debug) -> Option<String> {
-    let shown: String = format!("{address:?}");
-    let quoted: &str = shown.split('"').nth(1)?;
-    let host: &str = if shown.starts_with('(') { quoted } else { quoted.rsplit_once(':')?.0 };
-    Some(host.to_owned())
-}
-
-pub(crate) async fn bind(address: impl ToSocketAddrs + Debug) -> Result<TcpListener> {
+pub(crate) async fn bind(address: &Address) -> Result<TcpListener> {
     let mut failure: Option<Error> = None;
-    for address in resolve(address).await? {
+    for address in address.resolve().await? {
         match bind_one(address) {
             Ok(listener) => return Ok(listener),
             // Going on to the name's other addresses would split its clients between two servers.
@@ -79,11 +50,8 @@ fn bind_one(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Connects to the first address that answers. Each gets an equal share of `patience`.
-pub(crate) async fn dial(
-    address: impl ToSocketAddrs + Debug,
-    patience: Duration,
-) -> Result<TcpStream> {
-    let addresses: Vec<SocketAddr> = resolve(address).await?;
+pub(crate) async fn dial(address: &Address, patience: Duration) -> Result<TcpStream> {
+    let addresses: Vec<SocketAddr> = address.resolve().await?;
     let share: Duration = patience / addresses.len() as u32;
     let mut failure: Option<Error> = None;
     for address in addresses {

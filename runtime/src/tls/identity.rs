@@ -71,13 +71,19 @@ impl Tls {
         Ok(Self::assemble(own, trust, provider, true))
     }
 
-    /// Uses rustls configurations of your own, for connecting and for listening.
+    /// Uses rustls configurations of your own, for connecting and for listening. It needs the cargo
+    /// feature `rustls-0_23`.
     ///
     /// Both must allow TLS 1.3, and `server` must ask for a certificate: any other session is
     /// refused. Their ALPN protocols are replaced, and resumption is turned off. The verifier of
     /// `client` is given the host that was dialled, or the
     /// [`tls_name`](crate::ConfigBuilder::tls_name).
-    pub fn from_rustls(mut client: ClientConfig, mut server: ServerConfig) -> Self {
+    #[cfg(feature = "rustls-0_23")]
+    pub fn from_rustls_0_23(client: ClientConfig, server: ServerConfig) -> Self {
+        Self::from_configs(client, server)
+    }
+
+    fn from_configs(mut client: ClientConfig, mut server: ServerConfig) -> Self {
         // A resumed session would skip the check of a certificate that has expired since.
         client.resumption = rustls::client::Resumption::disabled();
         client.enable_early_data = false;
@@ -128,11 +134,11 @@ impl Tls {
             .expect("ring has TLS 1.3")
             .with_client_cert_verifier(trust)
             .with_cert_resolver(own);
-        Self { checks_host, ..Self::from_rustls(client, server) }
+        Self { checks_host, ..Self::from_configs(client, server) }
     }
 }
 
-/// ring builds with a C compiler alone. Another provider comes in through [`Tls::from_rustls`].
+/// ring builds with a C compiler alone. Another provider comes in with a configuration of the user's.
 #[allow(deprecated, reason = "only for its lack of post-quantum key exchange")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())

@@ -10,8 +10,8 @@ use crate::{Error, ErrorKind, Result};
 /// A task of the runtime drives each link in passes: [`poll_read`](Self::poll_read) and
 /// [`poll_completion`](Self::poll_completion) until they are pending, then
 /// [`submit`](Self::submit) for new work, then [`poll_write`](Self::poll_write). A pass that is cut
-/// short for fairness is followed by another. Between passes, a sending task may call `submit` and
-/// `poll_write` itself. Calls never overlap, and always carry the driving task's waker.
+/// short for fairness is followed by another. Between passes, other tasks may call any method, as one
+/// that sends does with `poll_write`. Calls never overlap, and always carry the driving task's waker.
 ///
 /// No method blocks. One that returned `Pending` has the waker woken when it can go on, even if it
 /// is another method that finds this out. An error from a `poll_` method ends the endpoint.
@@ -104,7 +104,10 @@ impl Default for Properties {
 }
 
 /// A transfer beside the stream. None is empty, and any may exceed what a device moves at once.
+///
+/// A later kind of work will go only to links that declare it in their [`Properties`].
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Work {
     /// Sends a payload into the peer's [`Receive`](Self::Receive). The nth send meets the nth
     /// receive, which has the same length and was submitted earlier.
@@ -120,11 +123,19 @@ pub enum Work {
 
 /// A place in a peer's region, as its transport names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct RemoteAddress {
     /// The address. The runtime adds offsets to it.
     pub address: u64,
     /// Whatever else the device needs, such as a remote key.
     pub key: u64,
+}
+
+impl RemoteAddress {
+    /// The place at `address` under `key`.
+    pub fn new(address: u64, key: u64) -> Self {
+        Self { address, key }
+    }
 }
 
 /// The end of one piece of [`Work`].

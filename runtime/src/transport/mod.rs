@@ -51,7 +51,7 @@ pub trait Transport: Send + Sync + 'static {
 
     /// Allocates `len` zeroed bytes for `Worker::alloc`. Only a transport that can expose no memory
     /// but its own needs this.
-    fn allocate(&self, _len: usize) -> Result<Option<Buffer>> {
+    fn alloc(&self, _len: usize) -> Result<Option<Buffer>> {
         Ok(None)
     }
 

@@ -17,6 +17,12 @@ pub struct Setup {
     socket_taken: bool,
 }
 
+impl std::fmt::Debug for Setup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Setup").field("peer", &self.channel.peer).finish_non_exhaustive()
+    }
+}
+
 impl Setup {
     pub(crate) fn new(channel: Channel) -> Self {
         Self { channel, verdict: None, socket_taken: false }

@@ -64,6 +64,13 @@ pub(crate) enum Note {
     Return(u64),
 }
 
+const RIGHTS: [(Access, u8); 2] = [(Access::READ, 1), (Access::WRITE, 2)];
+
+fn access(bits: u8) -> Access {
+    let granted = RIGHTS.iter().filter(|(_, bit)| bits & bit != 0);
+    granted.fold(Access::empty(), |all, (right, _)| all | *right)
+}
+
 impl Note {
     pub(crate) fn encode(&self, to: &mut &mut [u8]) {
         let (kind, region): (u8, u64) = match *self {
@@ -79,7 +86,8 @@ impl Note {
             to.put_u64(lease.address);
             to.put_u64(lease.len);
             to.put_u32(lease.rkey);
-            to.put_u8(lease.access.bits());
+            let granted = RIGHTS.iter().filter(|(right, _)| lease.access.contains(*right));
+            to.put_u8(granted.map(|(_, bit)| bit).sum());
             to.put_u64(lease.seal_address);
             to.put_u32(lease.seal_rkey);
         }
@@ -94,7 +102,7 @@ impl Note {
                     address: from.try_get_u64().ok()?,
                     len: from.try_get_u64().ok()?,
                     rkey: from.try_get_u32().ok()?,
-                    access: Access::from_bits_truncate(from.try_get_u8().ok()?),
+                    access: access(from.try_get_u8().ok()?),
                     seal_address: from.try_get_u64().ok()?,
                     seal_rkey: from.try_get_u32().ok()?,
                 };

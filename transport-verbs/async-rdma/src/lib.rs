@@ -59,7 +59,7 @@ impl Transport for AsyncRdma {
         self.regions.expose(memory, access).map(Some)
     }
 
-    fn allocate(&self, len: usize) -> Result<Option<Buffer>> {
+    fn alloc(&self, len: usize) -> Result<Option<Buffer>> {
         // The worker's own memory serves too, and a region made of it states the fallback.
         let buffer = self.domains.latest().and_then(|domain| self.regions.allocate(domain, len));
         Ok(buffer.inspect_err(|error| tracing::debug!(%error, "async-rdma did not allocate")).ok())

@@ -182,7 +182,7 @@ impl Link for QueuePairLink {
     }
 
     fn resolve(&self, key: &[u8]) -> Option<RemoteAddress> {
-        regions::parse_key(key, self.peer_domain).map(|key| RemoteAddress { address: 0, key })
+        regions::parse_key(key, self.peer_domain).map(|key| RemoteAddress::new(0, key))
     }
 
     fn submit(&mut self, id: u64, work: Work) -> Result<()> {

@@ -303,6 +303,7 @@ impl Link for VerbsLink {
             Work::Read(span, from) => {
                 self.one_sided.jobs.push_back(Job::new(id, false, span, from))
             }
+            _ => return Err(Error::new(ErrorKind::Unavailable, "an unknown kind of work")),
         }
         Ok(())
     }

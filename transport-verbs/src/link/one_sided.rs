@@ -176,7 +176,7 @@ impl OneSided {
             output.bytes_copied += len as u64;
             (entry, Hold::Staged)
         };
-        let RemoteAddress { address, key } = job.remote;
+        let RemoteAddress { address, key, .. } = job.remote;
         let claim: Claim = Claim { address, len: entry.length, rkey: key as u32, write: job.write };
         let piece: Piece = Piece { id: job.id, last: span.is_empty(), claim, hold };
         (job.remote.address, job.started) = (address.wrapping_add(len as u64), true);

@@ -147,7 +147,7 @@ pub(crate) fn expose(
     }
     let mut exposed: Exposed =
         Exposed { openings: Vec::new(), _local: None, memory: memory.clone() };
-    let remote: bool = access.intersects(Access::READ | Access::WRITE);
+    let remote: bool = access.contains(Access::READ) || access.contains(Access::WRITE);
     let mut failures: Vec<Error> = Vec::new();
     for device in devices.iter().take(if remote { MOST_ENTRIES } else { 0 }) {
         // SAFETY: `exposed` drops its openings before its span.
@@ -174,7 +174,7 @@ pub(crate) fn expose(
 pub(crate) fn resolve(key: &[u8], identity: u64) -> Option<RemoteAddress> {
     key.chunks_exact(ENTRY).find_map(|mut entry| {
         (entry.get_u64_le() == identity)
-            .then(|| RemoteAddress { address: entry.get_u64_le(), key: entry.get_u32_le().into() })
+            .then(|| RemoteAddress::new(entry.get_u64_le(), entry.get_u32_le().into()))
     })
 }
 
@@ -194,7 +194,7 @@ mod tests {
     fn a_key_resolves_only_for_a_device_that_it_lists_whole() {
         let mut key = vec![9; ENTRY];
         key.extend([&7u64.to_le_bytes()[..], &4096u64.to_le_bytes(), &5u32.to_le_bytes()].concat());
-        assert_eq!(resolve(&key, 7), Some(RemoteAddress { address: 4096, key: 5 }));
+        assert_eq!(resolve(&key, 7), Some(RemoteAddress::new(4096, 5)));
         assert_eq!(resolve(&key, 8), None);
         assert!((0..key.len()).all(|len| resolve(&key[..len], 7).is_none()));
     }

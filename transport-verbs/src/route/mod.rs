@@ -129,7 +129,7 @@ pub(crate) fn candidates(devices: &[Device], config: &Config, route: IpAddr) -> 
     }
     // The least likely are the ones to lose if there are too many.
     found.sort_by_key(|Local { candidate, .. }| {
-        (!candidate.on_route, candidate.is_link_local(), candidate.gid_type)
+        (!candidate.on_route, candidate.is_link_local(), candidate.gid_type.rank())
     });
     found.truncate(MOST_CANDIDATES);
     Ok(found)
@@ -152,7 +152,7 @@ fn cost(a: &Candidate, b: &Candidate, rdma_cm: bool) -> Option<impl Ord + use<>>
     };
     let rank: u16 = u16::from(a.rank) + u16::from(b.rank);
     let off_route: u8 = u8::from(!a.on_route) + u8::from(!b.on_route);
-    Some((doubt, rank, off_route, a.gid_type, family(a)))
+    Some((doubt, rank, off_route, a.gid_type.rank(), family(a)))
 }
 
 /// The best pair, as an index into each list.

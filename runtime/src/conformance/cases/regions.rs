@@ -107,7 +107,7 @@ pub(super) async fn thousands_of_scattered_blocks_take_one_await(rig: Rig) {
         check(block, seed, range.len());
     }
     assert!(contents(&region) == expected, "bytes between the blocks changed");
-    a.put_many(&key, []).await.unwrap();
+    a.put_many(&key, [(0, ""); 0]).await.unwrap();
     assert!(a.get_many(&key, []).await.unwrap().is_empty());
 }
 
