@@ -64,8 +64,8 @@ impl Datagrams {
         let (memory, sends, receives) = pin(SENDS.min(most), wanted, Need::Buffer)
             .or_else(|_| pin(FEW, FEW.min(wanted), Need::Essential))?;
 
-        let sent: Arc<CompletionQueue> = CompletionQueue::new(domain, sends)?;
-        let received: Arc<CompletionQueue> = CompletionQueue::new(domain, receives)?;
+        let sent: Arc<CompletionQueue> = CompletionQueue::new(domain, sends, &path.runtime)?;
+        let received: Arc<CompletionQueue> = CompletionQueue::new(domain, receives, &path.runtime)?;
         let (kind, inline) = (sys::IBV_QPT_UD, path.depths.inline);
         let pair =
             QueuePair::new(&sent, &received, Shape { kind, sends, receives, inline, vital: true })?;
@@ -113,13 +113,11 @@ impl Datagrams {
     fn poll_queue<'a>(
         &self,
         queue: &CompletionQueue,
-        cx: &Context<'_>,
+        cx: &mut Context<'_>,
         room: &'a mut [sys::ibv_wc],
     ) -> Poll<Result<&'a [sys::ibv_wc]>> {
         let mut count: usize = queue.poll(room)?.len();
-        if count == 0 {
-            queue.register(cx.waker());
-            queue.arm()?;
+        if count == 0 && queue.arm(cx)? {
             count = queue.poll(room)?.len();
         }
         if let Some(failed) = room[..count].iter().find(|it| it.status != sys::IBV_WC_SUCCESS) {

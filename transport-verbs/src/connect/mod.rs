@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 
 use tagwire_runtime::transport::{Link, Setup};
 use tagwire_runtime::{Error, ErrorKind, Result};
+use tokio::runtime::Handle;
 
 pub(crate) use self::path::Path;
 use self::wire::Offer;
@@ -106,8 +107,7 @@ fn no_answer(path: &Path, cause: &str) -> Error {
 
 /// The status of the next completion. Before the link exists, only greetings have one.
 fn greeting(path: &Path, cx: &mut Context<'_>) -> Poll<Result<sys::ibv_wc_status>> {
-    path.queue.register(cx.waker());
-    path.queue.arm()?;
+    path.queue.arm(cx)?;
     match path.queue.poll(&mut [Default::default()])? {
         [completion] => Poll::Ready(Ok(completion.status)),
         _ => path.queue.health().map_or_else(|fault| Poll::Ready(Err(fault)), |()| Poll::Pending),
@@ -149,7 +149,7 @@ pub(crate) async fn connect(host: &Arc<Host>, setup: &mut Setup) -> Result<Box<d
         opened.prime()?;
         let slots = link::first_slots(&opened, own_terms.window)?;
         let queue: Arc<CompletionQueue> =
-            CompletionQueue::new(&opened.domain, depths.completions())?;
+            CompletionQueue::new(&opened.domain, depths.completions(), &Handle::current())?;
         pins.add_carrier(&opened);
         Ok((slots, queue, rdma_cm.then(CmChannel::new).transpose()?))
     };
@@ -166,7 +166,7 @@ pub(crate) async fn connect(host: &Arc<Host>, setup: &mut Setup) -> Result<Box<d
         partition: Default::default(),
         route: Default::default(),
         queue,
-        runtime: tokio::runtime::Handle::current(),
+        runtime: Handle::current(),
         _pump: device.pump(host)?,
         device,
         host: Arc::clone(host),

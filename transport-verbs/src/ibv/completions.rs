@@ -2,10 +2,13 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::task::Waker;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
 
 use tagwire_runtime::{Error, ErrorKind, Result};
+use tokio::runtime::Handle;
 
+use super::channel::Channel;
 use super::events::Signal;
 use super::{Domain, destroyed, made, status, string};
 use crate::sys::{self, Ibverbs};
@@ -13,6 +16,9 @@ use crate::sys::{self, Ibverbs};
 /// A completion queue whose events wake one task.
 pub(crate) struct CompletionQueue {
     pub(super) raw: NonNull<sys::ibv_cq>,
+    channel: Channel,
+    /// Whether an event has been asked for and not read. One task at a time uses a queue.
+    armed: AtomicBool,
     signal: Arc<Signal>,
     /// The signal's place among the domain's watchers.
     key: usize,
@@ -25,19 +31,23 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    pub(crate) fn new(domain: &Arc<Domain>, entries: u32) -> Result<Arc<Self>> {
+    pub(crate) fn new(domain: &Arc<Domain>, entries: u32, runtime: &Handle) -> Result<Arc<Self>> {
+        let channel: Channel = Channel::new(domain, runtime)?;
         let (key, signal) = domain.watchers.add();
         let context = &domain.context;
-        // SAFETY: the domain keeps the context and channel alive. The key is never followed.
+        // SAFETY: the context and the channel outlive the queue. The key is never followed.
         let raw = made(unsafe {
-            let (device, channel) = (context.raw.as_ptr(), domain.channel.as_ptr());
+            let (device, channel) = (context.raw.as_ptr(), channel.as_ptr());
             // Spreads the interrupts of many queues over the device's vectors.
             let vector: i32 = key as i32 % (*device).num_comp_vectors.max(1);
             let key = std::ptr::without_provenance_mut(key);
             (context.api.ibv_create_cq)(device, entries as i32, key, channel, vector)
         });
         match raw {
-            Ok(raw) => Ok(Arc::new(Self { raw, signal, key, domain: Arc::clone(domain) })),
+            Ok(raw) => {
+                let (armed, domain) = (AtomicBool::new(false), Arc::clone(domain));
+                Ok(Arc::new(Self { raw, channel, armed, signal, key, domain }))
+            }
             Err(cause) => {
                 domain.watchers.remove(key);
                 Err(domain.shortage("create a completion queue", cause))
@@ -61,23 +71,25 @@ impl CompletionQueue {
         Ok(&room[..count])
     }
 
-    /// Has `waker` woken by the next event.
+    /// Has the task woken by the next completion or fault. If this returns true, one may have come
+    /// just before, so look again.
     #[inline]
-    pub(crate) fn register(&self, waker: &Waker) {
-        self.signal.waker.register(waker);
-    }
-
-    /// Whether an event has been asked for, and has not woken the task yet.
-    #[inline]
-    pub(crate) fn is_armed(&self) -> bool {
-        self.signal.is_armed()
-    }
-
-    /// Asks for an event, unless that is done. Only later completions cause one, so poll again.
-    pub(crate) fn arm(&self) -> Result<()> {
-        if !self.domain.watchers.expect(&self.signal) {
-            return Ok(());
+    pub(crate) fn arm(&self, cx: &mut Context<'_>) -> Result<bool> {
+        self.signal.waker.register(cx.waker());
+        let mut look_again: bool = self.signal.fault.get().is_some();
+        loop {
+            if !self.armed.load(Relaxed) {
+                self.request_event()?;
+                self.armed.store(true, Relaxed);
+                look_again = true;
+            }
+            let Poll::Ready(taken) = self.channel.poll_event(cx) else { return Ok(look_again) };
+            taken.map_err(|cause| self.domain.context.error("read a completion event", cause))?;
+            self.armed.store(false, Relaxed);
         }
+    }
+
+    fn request_event(&self) -> Result<()> {
         let context = &self.domain.context;
         // SAFETY: the queue is alive.
         status(unsafe {
@@ -97,7 +109,7 @@ impl CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: queue pairs keep the queue alive, so none is left. The call waits for events that
-        // are unacknowledged, which none is for longer than a moment.
+        // were read and not acknowledged, which none is for longer than a moment.
         let code = unsafe { (self.domain.context.api.ibv_destroy_cq)(self.raw.as_ptr()) };
         destroyed("a completion queue", code);
         self.domain.watchers.remove(self.key);

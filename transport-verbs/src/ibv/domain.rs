@@ -14,10 +14,9 @@ use super::{Context, destroyed, made};
 use crate::memory::memlock::{self, Charge, Need};
 use crate::sys;
 
-/// An open device with its protection domain and completion channel.
+/// An open device with its protection domain.
 pub(crate) struct Domain {
     pub(super) raw: NonNull<sys::ibv_pd>,
-    pub(super) channel: NonNull<sys::ibv_comp_channel>,
     pub(super) watchers: Watchers,
     /// The bytes that the worker has registered, on all of its devices.
     pinned: Arc<AtomicU64>,
@@ -35,27 +34,16 @@ impl Domain {
         // SAFETY: the context is open.
         let raw = made(unsafe { (api.ibv_alloc_pd)(device) })
             .map_err(|cause| context.error("allocate a protection domain", cause))?;
-        // SAFETY: as above.
-        let channel = made(unsafe { (api.ibv_create_comp_channel)(device) }).map_err(|cause| {
-            // SAFETY: nothing uses the domain yet.
-            unsafe { (api.ibv_dealloc_pd)(raw.as_ptr()) };
-            context.error("create a completion channel", cause)
-        })?;
-        let domain: Self = Self { raw, channel, watchers: Watchers::default(), pinned, context };
-        for descriptor in domain.descriptors() {
-            rustix::io::ioctl_fionbio(descriptor, true)
-                .map_err(|cause| domain.context.error("set up events", cause.into()))?;
-        }
+        let domain: Self = Self { raw, watchers: Watchers::default(), pinned, context };
+        rustix::io::ioctl_fionbio(domain.descriptor(), true)
+            .map_err(|cause| domain.context.error("set up events", cause.into()))?;
         Ok(domain)
     }
 
-    /// Where completion events and asynchronous events arrive.
-    pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        // SAFETY: the channel and the context own these, and live as long as `self`.
-        unsafe {
-            [(*self.channel.as_ptr()).fd, (*self.context.raw.as_ptr()).async_fd]
-                .map(|descriptor| BorrowedFd::borrow_raw(descriptor))
-        }
+    /// Where asynchronous events arrive.
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context owns it, and lives as long as `self`.
+        unsafe { BorrowedFd::borrow_raw((*self.context.raw.as_ptr()).async_fd) }
     }
 
     /// Registers `len` bytes, above zero, which the device then knows by the address `iova`.
@@ -103,15 +91,9 @@ impl Domain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        let api = self.context.api;
         // SAFETY: every queue and registration keeps the domain alive, so none is left.
-        unsafe {
-            destroyed(
-                "a completion channel",
-                (api.ibv_destroy_comp_channel)(self.channel.as_ptr()),
-            );
-            destroyed("a protection domain", (api.ibv_dealloc_pd)(self.raw.as_ptr()));
-        }
+        let code = unsafe { (self.context.api.ibv_dealloc_pd)(self.raw.as_ptr()) };
+        destroyed("a protection domain", code);
     }
 }
 

@@ -1,10 +1,9 @@
-//! Turns a device's events into wakeups.
+//! Turns a device's asynchronous events into faults of its completion queues.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::task::{Context, Poll, ready};
 
 use futures::task::AtomicWaker;
 use slab::Slab;
@@ -20,16 +19,10 @@ use crate::{lock, sys};
 #[derive(Default)]
 pub(super) struct Signal {
     pub(super) waker: AtomicWaker,
-    armed: AtomicBool,
     pub(super) fault: OnceLock<Error>,
 }
 
 impl Signal {
-    #[inline]
-    pub(super) fn is_armed(&self) -> bool {
-        self.armed.load(SeqCst)
-    }
-
     fn fail(&self, fault: &Error) {
         self.fault.get_or_init(|| fault.clone());
         self.waker.wake();
@@ -41,9 +34,6 @@ impl Signal {
 #[derive(Default)]
 pub(super) struct Watchers {
     signals: Mutex<Slab<Arc<Signal>>>,
-    /// Each arming gives one event at most, so with none armed there is none to read. That saves
-    /// the system call which would say so.
-    armed: AtomicUsize,
     dead: AtomicBool,
 }
 
@@ -54,19 +44,7 @@ impl Watchers {
     }
 
     pub(super) fn remove(&self, key: usize) {
-        let signal: Arc<Signal> = lock(&self.signals).remove(key);
-        self.disarm(&signal);
-    }
-
-    /// Notes that `signal`'s queue is about to be armed. False if it already is.
-    pub(super) fn expect(&self, signal: &Signal) -> bool {
-        let fresh: bool = !signal.armed.swap(true, SeqCst);
-        self.armed.fetch_add(fresh.into(), SeqCst);
-        fresh
-    }
-
-    fn disarm(&self, signal: &Signal) {
-        self.armed.fetch_sub(signal.armed.swap(false, SeqCst).into(), SeqCst);
+        lock(&self.signals).remove(key);
     }
 
     fn fail_all(&self, fault: &Error) {
@@ -82,26 +60,7 @@ impl Domain {
         self.watchers.dead.load(SeqCst)
     }
 
-    /// Wakes the owner of one event, and says whether there may be another.
-    fn take_completion_event(&self) -> io::Result<bool> {
-        let api = self.context.api;
-        let (mut queue, mut key) = (std::ptr::null_mut(), std::ptr::null_mut());
-        let signals = lock(&self.watchers.signals);
-        // SAFETY: the channel is alive, and a queue cannot be destroyed before its event's
-        // acknowledgement.
-        unsafe {
-            status((api.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut key))?;
-            (api.ibv_ack_cq_events)(queue, 1);
-        }
-        let signal: Arc<Signal> = Arc::clone(&signals[key.addr()]);
-        drop(signals);
-        self.watchers.disarm(&signal);
-        let more: bool = self.watchers.armed.load(SeqCst) > 0;
-        signal.waker.wake();
-        Ok(more)
-    }
-
-    fn take_async_event(&self, on_change: &impl Fn()) -> io::Result<bool> {
+    fn take_async_event(&self, on_change: &impl Fn()) -> io::Result<()> {
         let (api, device) = (self.context.api, self.context.name.as_str());
         let mut event: sys::ibv_async_event = Default::default();
         let signals = lock(&self.watchers.signals);
@@ -140,7 +99,7 @@ impl Domain {
             (sys::IBV_EVENT_GID_CHANGE, _) => on_change(),
             _ => tracing::debug!(device, event = what, "RDMA device event"),
         }
-        Ok(true)
+        Ok(())
     }
 }
 
@@ -153,26 +112,26 @@ impl Pump {
         domain: &Arc<Domain>,
         on_change: impl Fn() + Send + 'static,
     ) -> Result<Self> {
-        // Copies, since the task of an earlier pump may not have left the reactor yet.
-        let watch = |descriptor: BorrowedFd<'_>| -> io::Result<AsyncFd<OwnedFd>> {
-            let copy: OwnedFd = descriptor.try_clone_to_owned()?;
+        let watch = || -> io::Result<AsyncFd<OwnedFd>> {
+            // A copy, since the task of an earlier pump may not have left the reactor yet.
+            let copy: OwnedFd = domain.descriptor().try_clone_to_owned()?;
             // SAFETY: the copy is owned, so it stays open and the same.
             Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
         };
-        let [completions, others] = domain.descriptors().map(|each| {
-            watch(each).map_err(|cause| domain.context.error("wait for events", cause))
-        });
-        let (completions, others, domain) = (completions?, others?, Arc::clone(domain));
-        let task = tokio::spawn(std::future::poll_fn(move |cx| {
-            let cause: io::Error = match read(cx, &completions, || domain.take_completion_event()) {
-                Poll::Ready(cause) => cause,
-                Poll::Pending => ready!(read(cx, &others, || domain.take_async_event(&on_change))),
+        let events = watch().map_err(|cause| domain.context.error("wait for events", cause))?;
+        let domain: Arc<Domain> = Arc::clone(domain);
+        let task = tokio::spawn(async move {
+            let cause: io::Error = loop {
+                // An error means that the runtime is shutting down, which is no fault of the device's.
+                let Ok(mut guard) = events.readable().await else { return };
+                if let Ok(Err(cause)) = guard.try_io(|_| domain.take_async_event(&on_change)) {
+                    break cause;
+                }
             };
             let text: String = format!("{} has been removed: {cause}", domain.context.name);
             domain.watchers.fail_all(&Error::new(ErrorKind::PeerLost, text));
             on_change();
-            Poll::Ready(())
-        }));
+        });
         Ok(Self(task.abort_handle()))
     }
 
@@ -184,23 +143,5 @@ impl Pump {
 impl Drop for Pump {
     fn drop(&mut self) {
         self.0.abort();
-    }
-}
-
-/// Takes events until there are no more. Ready only if the descriptor has failed.
-fn read(
-    cx: &mut Context<'_>,
-    descriptor: &AsyncFd<OwnedFd>,
-    take: impl Fn() -> io::Result<bool>,
-) -> Poll<io::Error> {
-    loop {
-        // An error means that the runtime is shutting down, which is no fault of the device's.
-        let Ok(mut guard) = ready!(descriptor.poll_read_ready(cx)) else { return Poll::Pending };
-        match take() {
-            Ok(true) => {}
-            Ok(false) => guard.clear_ready(),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => guard.clear_ready(),
-            Err(cause) => return Poll::Ready(cause),
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! Owners of the libraries' objects. Each keeps alive what its object was made from.
 
+mod channel;
 mod cm;
 mod completions;
 mod context;

@@ -162,8 +162,7 @@ impl VerbsLink {
     }
 
     #[inline]
-    fn look(&mut self, cx: &Context<'_>) {
-        self.path.queue.register(cx.waker());
+    fn look(&mut self) {
         self.polled = true;
         self.drain();
     }
@@ -181,17 +180,14 @@ impl VerbsLink {
 
     /// Ends a pass: either the device will wake the task, or another pass follows.
     #[inline]
-    fn rest(&mut self, cx: &Context<'_>) -> Result<()> {
+    fn rest(&mut self, cx: &mut Context<'_>) -> Result<()> {
         self.polled = false;
         let delivered: bool = std::mem::take(&mut self.delivered);
         let mut again: bool = delivered && self.stream.owes_credit();
-        if !self.spinning && !self.path.queue.is_armed() {
-            // Arming can be a system call. After a delivery it waits for one more pass, so that the
+        if !self.spinning {
+            // Arming takes system calls. After a delivery it waits for one more pass, so that the
             // application's answer goes out first, and a busy link never arms at all.
-            again = delivered || {
-                self.path.queue.arm()?;
-                self.drain()
-            };
+            again = delivered || (self.path.queue.arm(cx)? && self.drain());
         }
         if again || self.owes_wakeup() {
             cx.waker().wake_by_ref();
@@ -236,8 +232,9 @@ impl Link for VerbsLink {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox<'_>) -> Poll<Result<()>> {
-        if !self.stream.has_unread() {
-            self.look(cx);
+        // A delivery is followed by another pass, which is soon enough for a second look.
+        if !(self.stream.has_unread() || (self.polled && self.delivered)) {
+            self.look();
         }
         self.reader_waits = !self.stream.has_unread();
         if self.reader_waits {
@@ -249,7 +246,6 @@ impl Link for VerbsLink {
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, outbox: &mut Outbox) -> Poll<Result<()>> {
-        self.path.queue.register(cx.waker());
         if self.failure.is_none()
             && let Err(error) = self.push(cx, outbox).and_then(|()| self.rest(cx))
         {
@@ -269,10 +265,9 @@ impl Link for VerbsLink {
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.path.queue.register(cx.waker());
         if self.failure.is_none() {
             if !self.spinning {
-                self.path.queue.arm()?;
+                self.path.queue.arm(cx)?;
             }
             if self.drain() {
                 cx.waker().wake_by_ref();
@@ -285,7 +280,7 @@ impl Link for VerbsLink {
     }
 
     fn set_spinning(&mut self, spinning: bool) {
-        self.spinning = spinning;
+        (self.spinning, self.polled) = (spinning, false);
     }
 
     fn resolve(&self, key: &[u8]) -> Option<RemoteAddress> {
@@ -310,7 +305,7 @@ impl Link for VerbsLink {
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion>> {
         if self.output.finished.is_empty() && !self.polled {
-            self.look(cx);
+            self.look();
         }
         let next: Option<Completion> = self.output.finished.pop_front();
         self.completer_waits = next.is_none();
