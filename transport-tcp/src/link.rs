@@ -57,7 +57,7 @@ impl TcpLink {
 impl Link for TcpLink {
     fn properties(&self) -> Properties {
         let mut properties: Properties = Properties::default();
-        properties.eager_limit = 256 << 10;
+        properties.eager_limit = 1 << 20;
         properties.piece_len = 512 << 10;
         properties
     }

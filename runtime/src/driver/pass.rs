@@ -9,7 +9,9 @@ use crate::memory::Backing;
 use crate::protocol::{Peer, PeerId};
 use crate::transport::{Inbox, Work};
 
-const SCRATCH_LEN: usize = 64 << 10;
+/// No multiple of a page. On Zen 3 the kernel's copy is over ten times slower while its destination is
+/// 1 to 31 bytes further into a page than its source, and full reads of whole pages would stay so.
+const SCRATCH_LEN: usize = (64 << 10) + 1216;
 /// After a payload this long, more like it are expected. A read then takes little more than a
 /// header, so that the next payload can go straight to its buffer.
 const DIRECT_FROM: usize = 16 << 10;

@@ -70,17 +70,24 @@ unsafe impl Sync for Backing {}
 pub(crate) struct Block {
     pub(crate) backing: Arc<Backing>,
     pub(super) pool: Weak<Pool>,
+    /// The backing's, here to spare each message a cache miss.
+    extent: Extent,
 }
+
+// SAFETY: as for `Backing`, whose bytes the extent names.
+unsafe impl Send for Block {}
+// SAFETY: as for `Backing`.
+unsafe impl Sync for Block {}
 
 impl Block {
     fn new(extent: Extent, origin: Origin, pool: Weak<Pool>) -> Self {
         let backing: Backing = Backing {
-            extent,
+            extent: Extent { ..extent },
             origin,
             pins: Mutex::default(),
             pin_was_asked: AtomicBool::new(false),
         };
-        Self { backing: Arc::new(backing), pool }
+        Self { backing: Arc::new(backing), pool, extent }
     }
 
     /// Allocates `len` zeroed bytes on the heap.
@@ -108,12 +115,12 @@ impl Block {
 
     #[inline]
     pub(super) fn start(&self) -> NonNull<u8> {
-        self.backing.extent.start
+        self.extent.start
     }
 
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.backing.extent.len
+        self.extent.len
     }
 }
 

@@ -10,8 +10,10 @@ use bytes::Bytes;
 use super::{Span, copy};
 
 const MOST_PARTS: usize = 256;
-/// An emptied outbox keeps no more than this of what a burst made it allocate.
+/// Once a burst is over, an outbox keeps no more than this of what the burst made it allocate.
 const KEPT_CAPACITY: usize = 128 << 10;
+/// With this much packed, it is cheaper to let the outbox run empty than to move its rest up.
+const PACKED_FULL: usize = 256 << 10;
 
 /// The bytes that wait for a link: headers and small payloads packed together, with large payloads
 /// between them by reference.
@@ -95,10 +97,12 @@ impl Outbox {
         }
         self.head += count;
         if self.head == self.packed.len() {
-            self.head = 0;
             self.packed.clear();
-            self.packed.shrink_to(KEPT_CAPACITY);
-        } else if self.head > KEPT_CAPACITY.max(self.packed_len()) {
+            // Shrinking in mid-burst would have each round fault its pages in again.
+            if std::mem::take(&mut self.head) < Self::COPY_BELOW {
+                self.packed.shrink_to(KEPT_CAPACITY);
+            }
+        } else if self.head > (2 * PACKED_FULL).max(self.packed_len()) {
             self.packed.drain(..std::mem::take(&mut self.head));
         }
     }
@@ -174,6 +178,12 @@ impl Outbox {
     #[inline]
     pub(crate) fn packed_len(&self) -> usize {
         self.packed.len() - self.head
+    }
+
+    /// Whether only control frames should be added until the packed bytes are gone.
+    #[inline]
+    pub(crate) fn is_packed_full(&self) -> bool {
+        self.packed.len() >= PACKED_FULL
     }
 
     /// The packed bytes, to append a frame to.

@@ -8,8 +8,8 @@ use crate::{Error, ErrorKind, Result};
 
 const SMALLEST: usize = 64;
 const MAP_FROM: usize = 32 << 10;
-/// From this size on, blocks lie on huge pages, and every class is whole pages on any machine.
-const HUGE_FROM: usize = 256 << 10;
+/// From this size on, blocks lie on huge pages.
+const HUGE_FROM: usize = 64 << 10;
 /// The most bytes that idle blocks take, and so the largest block that is recycled.
 const IDLE_LIMIT: usize = 128 << 20;
 
@@ -79,6 +79,7 @@ impl Pool {
             ..HUGE_FROM => Mapping::new(size),
             HUGE_PAGE.. => Mapping::huge(size),
             _ => {
+                let size: usize = size.next_multiple_of(rustix::param::page_size());
                 let spare: &mut Option<Mapping> = &mut self.idle().spare;
                 let cut: Option<Mapping> = spare.as_mut().and_then(|spare| spare.split_to(size));
                 cut.or_else(|| spare.insert(Mapping::huge(HUGE_PAGE)?).split_to(size))

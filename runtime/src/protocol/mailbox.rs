@@ -73,8 +73,9 @@ impl Incoming {
     /// The bytes that it takes of the payload budget while it is queued.
     #[inline]
     fn weight(&self) -> usize {
-        match self.body {
-            Body::Offered | Body::Lost | Body::Whole(Payload::Tiny(_)) => 0,
+        match &self.body {
+            Body::Offered | Body::Lost => 0,
+            Body::Whole(payload) => payload.weight(self.header.len),
             _ => self.header.len,
         }
     }
@@ -130,6 +131,7 @@ pub(super) struct Mailbox {
     pub(super) posted: Posted,
     unexpected: Unexpected,
     pub(super) fresh: VecDeque<Fresh>,
+    pub(super) fresh_buffers: VecDeque<Buffer>,
     clock: u64,
 }
 

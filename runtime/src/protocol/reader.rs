@@ -1,14 +1,17 @@
 //! Turns a link's bytes, however they are split, into frames and payloads.
 
 use super::frame::{Frame, Header, LONGEST, Status, TINY};
-use super::mailbox::Tiny;
+use super::mailbox::{Payload, Tiny};
 use super::peer::Peer;
 use super::{Engine, PeerId};
 use crate::transport::Span;
-use crate::{Error, Result};
+use crate::{Buffer, Error, Result};
 
 /// Only a peer that sends without reading can make this many control bytes wait.
 const UNREAD_LIMIT: usize = 32 << 20;
+
+/// An eager message shorter than this is taken only when all of it is here, which is much less work.
+const SHORT: usize = 8 << 10;
 
 /// What a payload belongs to.
 #[derive(Clone, Copy)]
@@ -27,7 +30,7 @@ struct Arriving {
 
 #[derive(Default)]
 pub(super) struct Reader {
-    /// The start of a frame whose end has not come.
+    /// The start of a frame or short message whose end has not come.
     carry: Vec<u8>,
     payload: Option<Arriving>,
     last_payload_len: usize,
@@ -94,7 +97,12 @@ impl Engine {
     #[inline(never)]
     fn finish_carried<'a>(&mut self, id: PeerId, bytes: &'a [u8]) -> Result<&'a [u8]> {
         let mut joined: Vec<u8> = std::mem::take(&mut self.peer(id).reader.carry);
-        let added: usize = bytes.len().min(LONGEST);
+        let missing: usize = match Header::decode_message(&joined) {
+            Some((header, begun)) => header.len - begun.len(),
+            None => LONGEST,
+        };
+        let added: usize = bytes.len().min(missing);
+        joined.reserve_exact(added);
         joined.extend_from_slice(&bytes[..added]);
         let unused: Option<usize> = self.take_frame(id, &joined)?.map(<[u8]>::len);
         if unused.is_some() {
@@ -108,19 +116,33 @@ impl Engine {
     #[inline(always)]
     fn take_frame<'a>(&mut self, id: PeerId, bytes: &'a [u8]) -> Result<Option<&'a [u8]>> {
         let Some((header, rest)) =
-            Header::decode_message(bytes).filter(|(header, _)| header.len <= TINY)
+            Header::decode_message(bytes).filter(|(header, _)| header.len < SHORT)
         else {
             return self.take_other(id, bytes);
         };
         let Some((payload, after)) = rest.split_at_checked(header.len) else { return Ok(None) };
+        self.peer(id).reader.last_payload_len = 0;
+        if header.len > TINY {
+            return self.take_short(id, header, payload).map(|()| Some(after));
+        }
         // A copy of fixed length is faster. The bytes past the payload are never shown.
         let tiny: [u8; TINY] = rest.first_chunk().copied().unwrap_or_else(|| {
             let mut padded: [u8; TINY] = [0; TINY];
             padded[..payload.len()].copy_from_slice(payload);
             padded
         });
-        self.peer(id).reader.last_payload_len = 0;
-        self.on_tiny(id, header, Tiny(tiny)).map(|()| Some(after))
+        self.on_whole(id, header, Payload::Tiny(Tiny(tiny))).map(|()| Some(after))
+    }
+
+    #[inline(never)]
+    fn take_short(&mut self, id: PeerId, header: Header, payload: &[u8]) -> Result<()> {
+        self.check_len(header)?;
+        let mut buffer: Buffer = self.pool.take(payload.len())?;
+        buffer.copy_from_slice(payload);
+        let peer: &mut Peer = self.peer(id);
+        peer.counters.bytes_copied += payload.len() as u64;
+        peer.heard_payload = true;
+        self.on_whole(id, header, Payload::Buffer(buffer))
     }
 
     #[inline(never)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::credit::Budget;
 use super::frame::{Frame, Header, Lane, TINY};
-use super::mailbox::{Body, Incoming, Payload, Progress, Receive, Standing, Tiny};
+use super::mailbox::{Body, Incoming, Payload, Progress, Receive, Standing};
 use super::peer::{Peer, WorkId};
 use super::{Engine, PeerId};
 use crate::memory::Landing;
@@ -70,7 +70,7 @@ impl Peer {
 
     /// Checks a header and returns its message's number.
     #[inline]
-    fn accept(&mut self, eager: usize, budget: &mut Budget) -> Result<u64> {
+    pub(super) fn accept(&mut self, eager: usize, budget: &mut Budget) -> Result<u64> {
         if self.closing.peer_closed {
             return Err(Error::protocol("a message after the close"));
         }
@@ -80,30 +80,25 @@ impl Peer {
     }
 
     #[inline]
-    fn count_received(&mut self, len: usize) {
+    pub(super) fn count_received(&mut self, len: usize) {
         self.counters.messages_received += 1;
         self.counters.bytes_received += len as u64;
     }
 }
 
 impl Engine {
-    #[inline(always)]
-    pub(super) fn on_tiny(&mut self, id: PeerId, header: Header, bytes: Tiny) -> Result<()> {
-        let peer: &mut Peer = &mut self.peers[id as usize];
-        let seq: u64 = peer.accept(0, &mut self.budget)?;
-        peer.count_received(header.len);
-        if !self.queue_fresh(id, header, bytes) {
-            let key: u32 = self.add_message(id, seq, header, Body::Whole(Payload::Tiny(bytes)));
-            self.place_message(key);
+    /// Checks the length of a message whose payload takes a buffer.
+    #[inline]
+    pub(super) fn check_len(&self, header: Header) -> Result<()> {
+        if header.len > self.config.max_message_len() || header.len <= TINY {
+            return Err(Error::protocol(format_args!("a message of {} bytes", header.len)));
         }
         Ok(())
     }
 
-    /// Takes the header of a message that is not tiny, and returns its number.
+    /// Takes the header of a message that is offered or not short, and returns its number.
     pub(super) fn on_header(&mut self, id: PeerId, header: Header, eager: bool) -> Result<u64> {
-        if header.len > self.config.max_message_len() || header.len <= TINY {
-            return Err(Error::protocol(format_args!("a message of {} bytes", header.len)));
-        }
+        self.check_len(header)?;
         let seq: u64 =
             self.peers[id as usize].accept(if eager { header.len } else { 0 }, &mut self.budget)?;
         let key: u32 =

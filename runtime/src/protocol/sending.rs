@@ -115,7 +115,7 @@ impl Sending {
     /// Whether something may join what is in `outbox`.
     #[inline]
     pub(super) fn may_share(&self, outbox: &Outbox) -> bool {
-        outbox.len() < if self.coalesce { OUTBOX_FULL } else { 1 }
+        outbox.len() < if self.coalesce { OUTBOX_FULL } else { 1 } && !outbox.is_packed_full()
     }
 }
 
