@@ -1,4 +1,4 @@
-//! Faults and costs with real processes, over verbs: rxe0 connects to rxe1.
+//! Faults and costs with real processes, over verbs: rxe0 connects to rxe1, and siw2 to siw3.
 
 #![cfg(all(feature = "tcp", feature = "shm", feature = "verbs"))]
 
@@ -15,6 +15,13 @@ const RXE: Stage = Stage {
     client_settings: "devices=rxe0",
     emulated: true,
     test: "",
+};
+
+const SIW: Stage = Stage {
+    address: IpAddr::V4(Ipv4Addr::new(198, 51, 100, 2)),
+    server_settings: "devices=siw3",
+    client_settings: "devices=siw2",
+    ..RXE
 };
 
 mod pinning {
@@ -51,5 +58,14 @@ mod rxe {
         Any cost::a_thousand_endpoints_cost_ten_times_a_hundred,
         Any pinning::connects_past_the_limit_on_pinned_memory_state_their_fallback,
         Any mixed::atomics_and_locks_hold_across_transports,
+    }
+}
+
+mod siw {
+    use super::SIW;
+    use super::system::{cases, chaos};
+
+    cases! { [#[ignore = "needs RDMA devices; scripts/test runs it in the guest"]] SIW:
+        Any chaos::chaos_keeps_every_promise,
     }
 }

@@ -3,6 +3,7 @@
 //! | Variable | Effect |
 //! |---|---|
 //! | `SUITE_FULL=1` | the guest runs the host's counts, and the messages of several GiB |
+//! | `SUITE_SLOWDOWN` | the host runs the guest's counts |
 //! | `CHAOS_SECONDS`, `CHAOS_SEED` | how long the chaos test runs, and from which seed |
 
 pub mod chaos;

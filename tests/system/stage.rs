@@ -61,6 +61,7 @@ impl Stage {
     ) {
         static FLOOR: RwLock<()> = RwLock::new(());
         script::obey_if_puppet();
+        self.emulated |= variable::<usize>("SUITE_SLOWDOWN").is_some();
         self.test = test.split_once("::").unwrap().1;
         let alone = company == Company::Alone;
         let _alone = alone.then(|| FLOOR.write().unwrap_or_else(PoisonError::into_inner));

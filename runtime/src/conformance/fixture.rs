@@ -56,7 +56,8 @@ impl Fixture {
     }
 
     /// Divides the volume of the heavy cases by `factor` and extends the deadlines. 10 suits
-    /// Soft-RoCE on an emulated CPU.
+    /// Soft-RoCE on an emulated CPU. The environment's `SUITE_SLOWDOWN` multiplies it, for a tool
+    /// such as valgrind.
     ///
     /// Above 1, only the cases about threads use the multi-thread scheduler.
     pub fn slowdown(mut self, factor: usize) -> Self {

@@ -1,5 +1,6 @@
 //! Runs one case on each scheduler, under a deadline.
 
+use std::num::NonZeroUsize;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{panic, thread};
@@ -11,7 +12,11 @@ use super::cases::{self, Case};
 use super::rig::Rig;
 
 /// Runs the case called `group::case`, and panics if it fails.
-pub fn run(fixture: Fixture, name: &str) {
+pub fn run(mut fixture: Fixture, name: &str) {
+    if let Ok(factor) = std::env::var("SUITE_SLOWDOWN") {
+        fixture.slowdown *=
+            factor.parse::<NonZeroUsize>().expect("SUITE_SLOWDOWN is a factor").get();
+    }
     let case: Case = cases::find(name).unwrap_or_else(|| panic!("there is no case {name}"));
     let needs_threads: bool = name.starts_with("threads::");
     if !needs_threads {
