@@ -205,7 +205,9 @@ impl Stream {
     #[inline]
     pub(super) fn sent(&mut self, number: u32) {
         let later: usize = self.next.wrapping_sub(number) as usize - 1;
-        self.free.extend(self.sending.drain(..self.sending.len() - later).flatten());
+        // On siw a fence is a read, and may complete after a send that was posted behind it.
+        let done: usize = self.sending.len().saturating_sub(later);
+        self.free.extend(self.sending.drain(..done).flatten());
     }
 
     /// Up to three times as many slots as `present`, staying within `most`. Maybe none.
