@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::{Span, copy};
 
 const MOST_PARTS: usize = 256;
-/// Once a burst is over, an outbox keeps no more than this of what the burst made it allocate.
+/// What an outbox keeps of a burst's allocation, from the first short write after the burst on.
 const KEPT_CAPACITY: usize = 128 << 10;
 /// With this much packed, it is cheaper to let the outbox run empty than to move its rest up.
 const PACKED_FULL: usize = 256 << 10;
@@ -99,7 +99,8 @@ impl Outbox {
         if self.head == self.packed.len() {
             self.packed.clear();
             // Shrinking in mid-burst would have each round fault its pages in again.
-            if std::mem::take(&mut self.head) < Self::COPY_BELOW {
+            let quiet: bool = std::mem::take(&mut self.head) < Self::COPY_BELOW;
+            if quiet || self.packed.capacity() > 4 * PACKED_FULL {
                 self.packed.shrink_to(KEPT_CAPACITY);
             }
         } else if self.head > (2 * PACKED_FULL).max(self.packed_len()) {

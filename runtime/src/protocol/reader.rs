@@ -120,6 +120,9 @@ impl Engine {
         else {
             return self.take_other(id, bytes);
         };
+        if header.len > TINY {
+            self.check_len(header)?;
+        }
         let Some((payload, after)) = rest.split_at_checked(header.len) else { return Ok(None) };
         self.peer(id).reader.last_payload_len = 0;
         if header.len > TINY {
@@ -136,7 +139,6 @@ impl Engine {
 
     #[inline(never)]
     fn take_short(&mut self, id: PeerId, header: Header, payload: &[u8]) -> Result<()> {
-        self.check_len(header)?;
         let mut buffer: Buffer = self.pool.take(payload.len())?;
         buffer.copy_from_slice(payload);
         let peer: &mut Peer = self.peer(id);

@@ -345,13 +345,18 @@ impl Peer {
         Ok(())
     }
 
-    /// Fails what waits for admission or for a match.
+    /// Fails what waits for admission or for a match. The messages keep their places, so that a peer
+    /// which reads on after all finds no gap.
     pub(super) fn fail_waiting(&mut self, error: &Error, ops: &mut Ops) {
-        let sending: &mut Sending = &mut self.sending;
-        let waiting = std::mem::take(&mut sending.waiting).into_iter().map(|(op, _)| op);
-        for op in waiting.chain(std::mem::take(&mut sending.confirms).into_values()) {
+        for (op, waiter) in std::mem::take(&mut self.sending.waiting) {
             ops.finish(op, Err(error.clone()));
+            if let Waiter::Message(header, payload) = waiter
+                && !self.has_ended()
+            {
+                self.admit(header, payload);
+            }
         }
+        self.sending.confirms.drain().for_each(|(_, op)| ops.finish(op, Err(error.clone())));
     }
 
     pub(super) fn fail_sending(&mut self, error: &Error, ops: &mut Ops) {

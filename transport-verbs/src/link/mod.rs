@@ -76,6 +76,8 @@ pub(crate) struct VerbsLink {
     /// Whether this pass has looked at the completion queue, and whether it has handed anything on.
     polled: bool,
     delivered: bool,
+    /// Whether the last `poll_read` of this pass gave bytes, and the pass has looked.
+    just_read: bool,
     /// Whether `poll_read` and `poll_completion` last returned `Pending`.
     reader_waits: bool,
     completer_waits: bool,
@@ -100,6 +102,7 @@ impl VerbsLink {
             spinning: false,
             polled: false,
             delivered: false,
+            just_read: false,
             reader_waits: false,
             completer_waits: false,
             room: Box::default(),
@@ -181,7 +184,7 @@ impl VerbsLink {
     /// Ends a pass: either the device will wake the task, or another pass follows.
     #[inline]
     fn rest(&mut self, cx: &mut Context<'_>) -> Result<()> {
-        self.polled = false;
+        (self.polled, self.just_read) = (false, false);
         let delivered: bool = std::mem::take(&mut self.delivered);
         let mut again: bool = delivered && self.stream.owes_credit();
         if !self.spinning {
@@ -233,7 +236,7 @@ impl Link for VerbsLink {
 
     fn poll_read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox<'_>) -> Poll<Result<()>> {
         // A delivery is followed by another pass, which is soon enough for a second look.
-        if !(self.stream.has_unread() || (self.polled && self.delivered)) {
+        if !(self.stream.has_unread() || std::mem::take(&mut self.just_read)) {
             self.look();
         }
         self.reader_waits = !self.stream.has_unread();
@@ -241,7 +244,7 @@ impl Link for VerbsLink {
             return self.pending(cx);
         }
         self.stream.read(inbox);
-        self.delivered = true;
+        (self.delivered, self.just_read) = (true, self.polled);
         Poll::Ready(Ok(()))
     }
 
@@ -280,7 +283,7 @@ impl Link for VerbsLink {
     }
 
     fn set_spinning(&mut self, spinning: bool) {
-        (self.spinning, self.polled) = (spinning, false);
+        (self.spinning, self.just_read) = (spinning, false);
     }
 
     fn resolve(&self, key: &[u8]) -> Option<RemoteAddress> {

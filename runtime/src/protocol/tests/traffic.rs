@@ -354,6 +354,7 @@ fn sends_that_wait_fail_when_the_peer_can_never_read() {
     world.step(0, &Step::Post { tag: 0, capacity: None, any_source: false });
     world.pair.settle();
     assert!(world.take(0, 0) && world.apps[0].due[0].is_empty());
+    assert_eq!(world.pair.0[0].engine.peer(0).counters.messages_sent, 2, "a message left the line");
 }
 
 #[test]
