@@ -45,7 +45,7 @@ pub async fn count(owner: &Endpoint, rounds: usize) {
 
 pub async fn atomics_and_locks_hold_across_transports(stage: Stage) {
     let transports: &[&str] =
-        if stage.emulated { &["verbs", "shm", "tcp"] } else { &["shm", "tcp"] };
+        if stage.transport == "verbs" { &["verbs", "shm", "tcp"] } else { &["shm", "tcp"] };
     let rounds = stage.amount(2000, 100);
     let (worker, listener) = stage.server(&format!("transports={}", transports.join(","))).await;
     let region = &worker.expose(worker.alloc(24).await.unwrap(), BOTH).await.unwrap();
