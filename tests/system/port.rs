@@ -26,7 +26,7 @@ pub async fn five_hundred_connects_at_once_all_succeed(stage: Stage) {
 /// Lets the puppet open `spare` more descriptors, or any number.
 fn ration(puppet: &Puppet, spare: Option<u64>) {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = spare.map(|spare| puppet.process.descriptors() + spare).or(maximum);
+    let current = spare.map(|spare| puppet.process.limit_for(spare)).or(maximum);
     prlimit(Some(puppet.pid()), Resource::Nofile, Rlimit { current, maximum }).unwrap();
 }
 

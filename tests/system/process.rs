@@ -37,6 +37,13 @@ impl Process {
         fs::read_dir(format!("/proc/{}/fd", self.0)).unwrap().count() as u64
     }
 
+    /// The descriptor limit under which it can open exactly `spare` more.
+    pub fn limit_for(self, spare: u64) -> u64 {
+        let is_free =
+            |number: &u64| fs::read_link(format!("/proc/{}/fd/{number}", self.0)).is_err();
+        (0..).filter(is_free).nth(spare as usize).unwrap()
+    }
+
     /// Sums a figure over the threads. One that ends meanwhile counts for nothing.
     fn sum(self, file: &str, figure: fn(&str) -> u64) -> u64 {
         let threads = fs::read_dir(format!("/proc/{}/task", self.0)).unwrap().flatten();

@@ -9,7 +9,7 @@ pub(crate) const LARGE_RECORD: usize = 8 << 10;
 /// A shorter payload crosses the ring faster than the kernel copies it.
 pub(crate) const LEND_FROM: usize = 64 << 10;
 /// The most bytes on loan, which is what a small message may have to wait behind.
-pub(crate) const MOST_LENT: usize = 4 << 20;
+pub(crate) const MOST_LENT: usize = 2 << 20;
 /// The most that one cross-process copy moves, and the size into which payloads are cut.
 pub(crate) const PIECE: usize = 1 << 20;
 /// The longest message that is sent unasked.
