@@ -76,7 +76,7 @@ pub(crate) fn to_dict<'py>(
     copy! {
         transports devices device_port gid_index mtu traffic_class service_level inline_size
         receive_depth rdma_cm send_budget receive_budget header_budget worker_budget drop_unread
-        max_message_len eager_limit coalesce own_thread tls_name pkey retry_count
+        max_message_len eager_limit coalesce own_thread biased_lock tls_name pkey retry_count
     }
     match config.rails() {
         RailCount::Exactly(count) => dict.set_item("rails", count)?,

@@ -146,6 +146,16 @@ impl Error {
         Self::new(ErrorKind::Io, "the transport reported work as finished that is not")
     }
 
+    /// The end of a socket's stream.
+    pub(crate) fn hung_up() -> Self {
+        Self::new(ErrorKind::PeerLost, "the peer hung up without closing the endpoint")
+    }
+
+    /// The failure of a connected socket.
+    pub(crate) fn broken(cause: io::Error) -> Self {
+        Self::new(ErrorKind::PeerLost, format!("the connection broke: {cause}")).caused_by(cause)
+    }
+
     #[cold]
     pub(crate) fn context(&self, context: impl fmt::Display) -> Self {
         Self(Arc::new(Details { text: format!("{context}: {self}"), ..Details::clone(&self.0) }))

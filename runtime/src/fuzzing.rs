@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use crate::memory::Landing;
 use crate::proto::{
-    Action, Blocks, Engine, Event, Exposed, Holder, Id, OpId, Parameters, Pattern, RegionTable,
-    RmaRequest, Room,
+    Action, Blocks, Delivery, Engine, Event, Exposed, Holder, Id, OpId, Parameters, Pattern,
+    RegionTable, RmaRequest, Room, Wanted,
 };
 use crate::wire::frame::{Header, Place, RegionId, Space};
 use crate::wire::hello::{Features, Hello};
@@ -39,6 +39,7 @@ pub fn frames(input: &[u8]) {
         name: "peer".into(),
         eager_limit: 40,
         piece_len: 64,
+        batch_len: 0,
         placement: start & 1 == 1,
         max_message_len: 1 << 20,
         features: if start & 2 == 0 { Features::SUPPORTED } else { Features::default() },
@@ -77,7 +78,14 @@ pub fn frames(input: &[u8]) {
 
     for (index, piece) in input.chunks(usize::from(start >> 1) + 1).enumerate() {
         engine.transmit(id);
-        if engine.feed(id, 0, piece).is_err() {
+        // Some pieces are first shown as a link in memory shows them.
+        let (any, mut used) = (Pattern { mask: 0, ..pattern(0) }, 0);
+        if index % 3 == 0 && engine.has_none_for(&any) {
+            let (wanted, to) = (Wanted { pattern: &any, longest: 100 }, &mut Delivery::default());
+            used = engine.take_direct((id, piece.into()), wanted, to).unwrap_or(0);
+            used += engine.feed_in_place(id, piece[used..].into()).expect("faults are left alone");
+        }
+        if engine.feed(id, 0, &piece[used..]).is_err() {
             break;
         }
         if index == 2 {

@@ -24,6 +24,7 @@ impl Filter {
 }
 
 impl From<Tag> for Filter {
+    #[inline]
     fn from(tag: Tag) -> Self {
         tag.masked(u64::MAX)
     }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use tagwire_runtime::Result;
 use tagwire_runtime::transport::{
-    DatagramPort, Inbox, Link, LinkCounters, Outbox, Properties, Span,
+    DatagramPort, Inbox, Link, LinkCounters, Outbox, Peeked, Properties, Span,
 };
 
 use crate::doorbell::Doorbell;
@@ -16,7 +16,7 @@ use crate::layout::Direction;
 use crate::memory::SharedMemory;
 use crate::process::PeerProcess;
 use crate::reader::{RingReader, peer_left};
-use crate::sizes::{EAGER_LIMIT, FRAME};
+use crate::sizes::{BATCH, EAGER_LIMIT, FRAME};
 use crate::writer::RingWriter;
 
 /// What the two sides have agreed about cross-process copy.
@@ -40,6 +40,8 @@ pub(crate) struct RingLink {
     _proof: Box<[u8; 16]>,
     details: Vec<(&'static str, String)>,
     spinning: bool,
+    /// Whether bytes have been read since the reading half last found none.
+    delivered: bool,
 }
 
 impl RingLink {
@@ -56,6 +58,7 @@ impl RingLink {
             _proof: agreement.proof,
             details: agreement.details,
             spinning: false,
+            delivered: false,
         }
     }
 
@@ -101,6 +104,7 @@ impl Link for RingLink {
         let mut properties = Properties::default();
         properties.eager_limit = EAGER_LIMIT;
         properties.piece_len = FRAME;
+        properties.batch_len = BATCH;
         properties.details = self.details.clone();
         properties
     }
@@ -108,6 +112,11 @@ impl Link for RingLink {
     fn poll_read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox<'_>) -> Poll<Result<()>> {
         if !self.reader.read(inbox, &mut self.doorbell)? {
             if !self.spinning {
+                // Listening costs a system call, so after a delivery it waits until the application has answered.
+                if std::mem::take(&mut self.delivered) {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
                 self.doorbell.listen(cx)?;
                 self.reader.flag.raise();
             }
@@ -117,7 +126,16 @@ impl Link for RingLink {
             }
         }
         self.reader.flag.lower();
+        self.delivered = true;
         Poll::Ready(Ok(()))
+    }
+
+    fn peek(&mut self) -> Option<Peeked<'_>> {
+        self.reader.peek()
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.reader.consume(count, &mut self.doorbell);
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, outbox: &mut Outbox) -> Poll<Result<()>> {
@@ -131,7 +149,7 @@ impl Link for RingLink {
     }
 
     fn append(&mut self, outbox: &mut Outbox, bytes: &[u8]) {
-        self.writer.append(outbox, bytes, &mut self.doorbell);
+        self.writer.append(outbox, bytes, self.spinning);
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {

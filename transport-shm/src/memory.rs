@@ -17,6 +17,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
+use tagwire_runtime::transport::Peeked;
 use tagwire_runtime::{Error, ErrorKind, Result};
 
 const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
@@ -55,7 +56,16 @@ pub(crate) fn commit(file: BorrowedFd<'_>, len: usize) -> Result<()> {
 
 /// Memory that the peer can write at any time. Every access is checked against its bounds.
 #[derive(Clone)]
-pub(crate) struct SharedMemory(Arc<MmapRaw>);
+pub(crate) struct SharedMemory {
+    start: NonNull<u8>,
+    len: usize,
+    _mapping: Arc<MmapRaw>,
+}
+
+// SAFETY: it is the address of a mapping, together with what keeps that alive.
+unsafe impl Send for SharedMemory {}
+// SAFETY: the bytes are reached only through atomics and opaque copies.
+unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
     /// Maps `file`, which may come from the peer. [`commit`] it before the first access.
@@ -70,13 +80,42 @@ impl SharedMemory {
             return Err(Error::new(ErrorKind::Protocol, text));
         }
         let mapping = MmapOptions::new().len(len).map_raw(&file);
-        Ok(Self(Arc::new(mapping.map_err(|cause| exhausted(len, cause))?)))
+        let mapping = mapping.map_err(|cause| exhausted(len, cause))?;
+        let start = NonNull::new(mapping.as_mut_ptr()).expect("it is mapped");
+        Ok(Self { start, len, _mapping: Arc::new(mapping) })
     }
 
     #[inline]
-    fn range(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.0.len() && len <= self.0.len() - offset, "outside shared memory");
-        self.0.as_mut_ptr().wrapping_add(offset)
+    fn range(&self, offset: usize, len: usize) -> NonNull<u8> {
+        assert!(offset <= self.len && len <= self.len - offset, "outside shared memory");
+        // SAFETY: the offset is within the mapping, or just past it.
+        unsafe { self.start.add(offset) }
+    }
+
+    /// The `len` bytes at `offset`.
+    #[inline]
+    pub(crate) fn view(&self, offset: usize, len: usize) -> Peeked<'_> {
+        // SAFETY: they are inside a mapping that `self` keeps.
+        unsafe { Peeked::new(self.range(offset, len), len) }
+    }
+
+    /// Starts to fetch the cache line at `offset`, to read it or to `write` it.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub(crate) fn prefetch(&self, offset: usize, write: bool) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: they are hints, which are valid for any address.
+        unsafe {
+            let line = self.start.as_ptr().wrapping_add(offset);
+            match write {
+                true => {
+                    std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+                false => {
+                    std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+            }
+        }
     }
 
     /// The word at `offset`.
@@ -84,7 +123,7 @@ impl SharedMemory {
     pub(crate) fn at(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8));
         // SAFETY: the word is aligned, and inside a mapping that `self` keeps.
-        unsafe { AtomicU64::from_ptr(self.range(offset, 8).cast()) }
+        unsafe { AtomicU64::from_ptr(self.range(offset, 8).cast().as_ptr()) }
     }
 
     /// A handle to the word at `offset`, which keeps the mapping alive.
@@ -97,7 +136,7 @@ impl SharedMemory {
     #[inline]
     pub(crate) unsafe fn read(&self, offset: usize, to: *mut u8, len: usize) {
         // SAFETY: `range` checks this side, and the caller vouches for the other.
-        unsafe { copy(self.range(offset, len), to, len) };
+        unsafe { copy(self.range(offset, len).as_ptr(), to, len) };
     }
 
     /// # Safety
@@ -105,7 +144,7 @@ impl SharedMemory {
     #[inline]
     pub(crate) unsafe fn write(&self, offset: usize, from: *const u8, len: usize) {
         // SAFETY: `range` checks this side, and the caller vouches for the other.
-        unsafe { copy(from, self.range(offset, len), len) };
+        unsafe { copy(from, self.range(offset, len).as_ptr(), len) };
     }
 }
 

@@ -7,7 +7,7 @@
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use tagwire_runtime::transport::Inbox;
+use tagwire_runtime::transport::{Inbox, Peeked};
 use tagwire_runtime::{Error, ErrorKind, Result};
 
 use crate::doorbell::Doorbell;
@@ -65,6 +65,23 @@ impl RingReader {
 
     pub(crate) fn has_unread(&mut self) -> Result<bool> {
         Ok(self.ring.peek()?.is_some())
+    }
+
+    /// Shows the next bytes, unless it takes a [`read`](Self::read) to copy or return a loan, or to report a fault.
+    #[inline(always)]
+    pub(crate) fn peek(&mut self) -> Option<Peeked<'_>> {
+        match self.ring.peek().ok()? {
+            Some(record) => (!record.is_loan).then(|| self.ring.view(record)),
+            None => (self.borrowed == 0).then_some(Peeked::from(&[][..])),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn consume(&mut self, count: usize, doorbell: &mut Doorbell) {
+        self.ring.skip(count);
+        if self.ring.is_due() {
+            self.publish(doorbell);
+        }
     }
 
     /// Takes what has arrived, and returns whether that was anything.

@@ -10,12 +10,15 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use tagwire_runtime::transport::Peeked;
 use tagwire_runtime::{Error, ErrorKind, Result};
 
 use crate::memory::{SharedMemory, SharedWord, fence};
 
 const LINE: usize = 64;
 const HEADER: usize = 8;
+/// While a long record is used up in short parts, its bytes are fetched this far ahead.
+const FETCHED_AHEAD: usize = 1024;
 /// Where a loan keeps its address and its length.
 const ADDRESS: usize = 8;
 const LENGTH: usize = 16;
@@ -90,6 +93,12 @@ impl Producer {
         Self { ring, position: 0, consumed: 0 }
     }
 
+    /// Starts to take the next record's first line from the consumer, so that this overlaps the work before the write.
+    #[inline(always)]
+    pub(crate) fn claim(&self) {
+        self.ring.memory.prefetch(self.ring.offset(self.position), true);
+    }
+
     /// Whether the consumer was past the record at `position` at the last refresh.
     pub(crate) fn has_passed(&self, position: u64) -> bool {
         self.consumed > position
@@ -107,7 +116,8 @@ impl Producer {
         Ok(())
     }
 
-    /// How many of `wanted` bytes the next record can hold. If any fit, so does a loan.
+    /// How many of `wanted` bytes the next record can hold. If any fit, so does a loan. It is zero rather than what
+    /// is left of a ring that is nearly full, so that short messages stay in one piece.
     #[inline]
     pub(crate) fn room(&mut self, wanted: usize) -> Result<usize> {
         // Short records let the consumer start while the producer goes on.
@@ -116,7 +126,7 @@ impl Producer {
         if self.free() < size {
             self.refresh()?;
         }
-        Ok(size.min(self.free()).saturating_sub(HEADER))
+        Ok(if size <= self.free() { size - HEADER } else { 0 })
     }
 
     #[inline]
@@ -138,14 +148,14 @@ impl Producer {
     /// Appends `head` and then `rest` as one record, for which there is room.
     ///
     /// # Safety
-    /// `head` must be readable.
+    /// Both must be readable.
     #[inline]
-    pub(crate) unsafe fn push_joined(&mut self, head: *const [u8], rest: &[u8]) {
+    pub(crate) unsafe fn push_joined(&mut self, head: *const [u8], rest: *const [u8]) {
         let offset = self.ring.offset(self.position) + HEADER;
-        // SAFETY: the caller vouches for `head`.
+        // SAFETY: the caller vouches for both.
         unsafe {
             // The consumer watches the first line, so that is written last.
-            self.ring.memory.write(offset + head.len(), rest.as_ptr(), rest.len());
+            self.ring.memory.write(offset + head.len(), rest.cast(), rest.len());
             self.ring.memory.write(offset, head.cast(), head.len());
         }
         self.publish(BYTES, head.len() + rest.len());
@@ -238,6 +248,25 @@ impl Consumer {
         }
         self.first = Some(RingRecord { is_loan, taken: 0, left: left as usize });
         Ok(self.first)
+    }
+
+    /// The bytes that are left in `record`, which is the first and not a loan.
+    #[inline(always)]
+    pub(crate) fn view(&self, record: RingRecord) -> Peeked<'_> {
+        self.ring.memory.view(self.ring.offset(self.position) + HEADER + record.taken, record.left)
+    }
+
+    /// Uses up `len` of those bytes.
+    #[inline(always)]
+    pub(crate) fn skip(&mut self, len: usize) {
+        let record = self.first.filter(|it| !it.is_loan && len <= it.left);
+        let record = record.expect("they were shown");
+        if len < FETCHED_AHEAD && record.left > FETCHED_AHEAD + len {
+            let offset = self.ring.offset(self.position) + HEADER + record.taken + FETCHED_AHEAD;
+            (0..len.div_ceil(LINE))
+                .for_each(|it| self.ring.memory.prefetch(offset + it * LINE, false));
+        }
+        self.advance(record, len);
     }
 
     /// Moves `len` of the bytes that are left in `record`, which is the first and not a loan.

@@ -7,6 +7,10 @@ pub(crate) const RING: usize = 128 << 10;
 pub(crate) const SPARE_RING: usize = 8 << 10;
 /// From this length on, a record is worth a wakeup and a read of its own.
 pub(crate) const LARGE_RECORD: usize = 8 << 10;
+/// A task that sends without pause writes at this much, so that the ring does not run dry.
+pub(crate) const BATCH: usize = 16 << 10;
+/// How often a spinning writer looks for room before it queues a message. That takes some microseconds.
+pub(crate) const AWAITS_ROOM: usize = 512;
 /// A read takes no further record once it has this much, so that the bytes are parsed while they are in the cache.
 pub(crate) const ENOUGH: usize = 4 << 10;
 /// A shorter payload crosses the ring faster than the kernel copies it.

@@ -15,7 +15,7 @@ use crate::flag::{PeerSleepFlag, SleepFlag};
 use crate::layout::Direction;
 use crate::memory::SharedWord;
 use crate::ring::{Producer, corruption};
-use crate::sizes::{LARGE_RECORD, LEND_FROM, LEND_PIECES_FROM, MAX_LENT};
+use crate::sizes::{AWAITS_ROOM, LARGE_RECORD, LEND_FROM, LEND_PIECES_FROM, MAX_LENT};
 
 pub(crate) struct RingWriter {
     ring: Producer,
@@ -25,8 +25,10 @@ pub(crate) struct RingWriter {
     closed: SharedWord,
     refused: SharedWord,
     lends: bool,
-    /// The bytes that were appended, and that the reader has not heard of.
-    appended: usize,
+    /// Whether the last append found room.
+    keeps_up: bool,
+    /// Whether bytes were appended that the reader has not heard of.
+    appended: bool,
     /// Payloads that the reader may be copying, each with the position of its record.
     loans: VecDeque<(u64, Span)>,
     /// The total length of `loans`.
@@ -45,7 +47,8 @@ impl RingWriter {
             closed: direction.closed,
             refused: direction.refused,
             lends,
-            appended: 0,
+            keeps_up: false,
+            appended: false,
             loans: VecDeque::new(),
             lent: 0,
             owed: VecDeque::new(),
@@ -61,36 +64,44 @@ impl RingWriter {
     /// Sends a short outbox and `bytes` together if there is room, and otherwise adds them to the outbox.
     /// The reader hears of them at the next [`write`](Self::write) at the latest, and that reports any error.
     #[inline]
-    pub(crate) fn append(
-        &mut self,
-        outbox: &mut Outbox,
-        mut bytes: &[u8],
-        doorbell: &mut Doorbell,
-    ) {
-        if self.appended + outbox.len() >= 2 * LARGE_RECORD {
-            let _ = self.write(outbox, doorbell);
-        }
-        while !bytes.is_empty()
+    pub(crate) fn append(&mut self, outbox: &mut Outbox, mut bytes: &[u8], spinning: bool) {
+        self.ring.claim();
+        while !(bytes.is_empty() && outbox.is_empty())
             && let head = outbox.chunk()
             && head.len() == outbox.len()
-            && let Ok(room) = self.ring.room(head.len() + bytes.len())
-            && room > head.len()
+            && let Ok(room) = self.await_room(head.len() + bytes.len(), spinning)
+            && room >= head.len() + bytes.len().min(1)
         {
             let part;
             (part, bytes) = bytes.split_at(room - head.len());
             // SAFETY: the outbox keeps its chunk alive.
             unsafe { self.ring.push_joined(head, part) };
             outbox.advance(head.len());
-            self.appended += room;
+            self.appended = true;
         }
         outbox.extend(bytes);
+    }
+
+    /// A side that spins gives a reader that is keeping up a moment to make room, which costs less than queueing.
+    #[inline(always)]
+    fn await_room(&mut self, wanted: usize, spinning: bool) -> Result<usize> {
+        let mut tries = if spinning && self.keeps_up { AWAITS_ROOM } else { 0 };
+        loop {
+            let room = self.ring.room(wanted)?;
+            if room > 0 || tries == 0 {
+                self.keeps_up = room > 0;
+                return Ok(room);
+            }
+            tries -= 1;
+            std::hint::spin_loop();
+        }
     }
 
     /// Sends as much as the reader has made room for.
     #[inline]
     pub(crate) fn write(&mut self, outbox: &mut Outbox, doorbell: &mut Doorbell) -> Result<()> {
         let mut unannounced = !self.is_settled() && self.settle()?;
-        unannounced |= std::mem::take(&mut self.appended) > 0;
+        unannounced |= std::mem::take(&mut self.appended);
         let mut in_run = false;
         while !outbox.is_empty() {
             let chunk = outbox.chunk();
@@ -100,7 +111,8 @@ impl RingWriter {
             if lendable && self.lent >= MAX_LENT {
                 break;
             }
-            let len = self.ring.room(chunk.len())?;
+            let payload = if lendable { None } else { short_payload(outbox) };
+            let len = self.ring.room(chunk.len() + payload.map_or(0, <*const [u8]>::len))?;
             if len == 0 {
                 break;
             }
@@ -109,6 +121,11 @@ impl RingWriter {
                 in_run = true;
                 self.lent += span.len();
                 self.loans.push_back((self.ring.lend(span.as_ptr() as u64, span.len()), span));
+            } else if let Some(payload) = payload.filter(|_| len > chunk.len()) {
+                let part = std::ptr::slice_from_raw_parts(payload.cast(), len - chunk.len());
+                // SAFETY: the outbox keeps both chunks alive, and `len` is at most their length.
+                unsafe { self.ring.push_joined(chunk, part) };
+                outbox.advance(len);
             } else {
                 // SAFETY: the outbox keeps the chunk alive, and `len` is at most its length.
                 unsafe { self.ring.push(chunk.cast(), len) };
@@ -199,6 +216,19 @@ impl RingWriter {
             *span = copy(span);
         }
     }
+}
+
+/// The chunk behind the next one, if it is a short payload by itself. It shares a record with its header, so that the
+/// reader finds the message in one piece.
+#[inline]
+fn short_payload(outbox: &Outbox) -> Option<*const [u8]> {
+    let first = outbox.chunk().len();
+    if first == outbox.len() || first >= LEND_PIECES_FROM {
+        return None;
+    }
+    let mut later = outbox.chunks().skip(1);
+    let payload = later.next().filter(|it| it.len() < LARGE_RECORD)?;
+    later.next().is_none_or(|it| it.len() < LEND_PIECES_FROM).then_some(payload)
 }
 
 /// Whether the next pieces are worth one cross-process copy together. A header between two ends the run.

@@ -16,6 +16,8 @@ use crate::failure::Result;
 
 const ACK_REQUEST: u8 = 0;
 const END: u8 = 1;
+/// A payload up to this long is sent as borrowed bytes, since sharing it would cost more than its copy.
+const BORROWED_UP_TO: usize = 512;
 
 /// A control message. It shares the tag of the data so that it stays in order with it, and the
 /// responder recognises it by its length, which is never `size`.
@@ -44,6 +46,10 @@ impl<'a> MessageSender<'a> {
             if self.job.plan.verify {
                 for sequence in self.sent..self.sent + batch {
                     endpoint.send(TO_RESPONDER, self.job.patterned(sequence).await?).await?;
+                }
+            } else if self.payload.len() <= BORROWED_UP_TO {
+                for _ in 0..batch {
+                    endpoint.send_copy(TO_RESPONDER, &self.payload).await?;
                 }
             } else {
                 for _ in 0..batch {
@@ -78,11 +84,14 @@ impl<'a> MessageSender<'a> {
         let (job, endpoint) = (self.job, &self.job.connection.endpoint);
         while pacer.take(1) == 1 {
             let payload = match job.plan.verify {
-                true => job.patterned(self.sent).await?,
-                false => self.payload.clone(),
+                true => Some(job.patterned(self.sent).await?),
+                false => (self.payload.len() > BORROWED_UP_TO).then(|| self.payload.clone()),
             };
             let start = Instant::now();
-            endpoint.send(TO_RESPONDER, payload).await?;
+            match payload {
+                Some(payload) => endpoint.send(TO_RESPONDER, payload).await?,
+                None => endpoint.send_copy(TO_RESPONDER, &self.payload).await?,
+            }
             let echo = endpoint.recv(TO_INITIATOR).await?;
             pacer.complete_timed(start, 2);
             if echo.len() != job.size() {
@@ -140,6 +149,7 @@ pub(super) async fn respond(job: &Job) -> Result<()> {
         }
         match &echo {
             Some(_) if verify => endpoint.send(TO_INITIATOR, message.into_bytes()).await?,
+            Some(echo) if size <= BORROWED_UP_TO => endpoint.send_copy(TO_INITIATOR, echo).await?,
             Some(echo) => endpoint.send(TO_INITIATOR, echo.clone()).await?,
             None => {}
         }

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures::future::{MaybeDone, maybe_done, try_join_all};
+use futures::future::try_join_all;
 use tagwire::{Access, Key, Region};
 use tokio::task::coop;
 
@@ -161,8 +161,15 @@ impl LoadGenerator for OneSidedLoad<'_> {
 /// The operations in flight, oldest first. Their boxes are used again, where `FuturesUnordered`
 /// would allocate for each.
 struct InFlight<F: Future> {
-    running: VecDeque<Pin<Box<MaybeDone<F>>>>,
-    spare: Vec<Pin<Box<MaybeDone<F>>>>,
+    running: VecDeque<Pin<Box<Option<F>>>>,
+    spare: Vec<Pin<Box<Option<F>>>>,
+}
+
+fn poll_slot<T, F: Future<Output = tagwire::Result<T>>>(
+    slot: &mut Pin<Box<Option<F>>>,
+    cx: &mut Context<'_>,
+) -> Poll<tagwire::Result<()>> {
+    slot.as_mut().as_pin_mut().expect("it has been started").poll(cx).map_ok(drop)
 }
 
 impl<T, F: Future<Output = tagwire::Result<T>>> InFlight<F> {
@@ -176,24 +183,31 @@ impl<T, F: Future<Output = tagwire::Result<T>>> InFlight<F> {
         loop {
             // Operations that are always ready at once must not starve the link's driver.
             ready!(coop::poll_proceed(cx)).made_progress();
+            let mut finished = 0;
             for _ in 0..pacer.take(u64::MAX) {
-                let mut slot = self.spare.pop().unwrap_or_else(|| Box::pin(MaybeDone::Gone));
-                slot.set(maybe_done(start()));
-                // The first poll starts the operation. The slot keeps an early result.
-                let _ = slot.as_mut().poll(cx);
-                self.running.push_back(slot);
+                let mut slot = self.spare.pop().unwrap_or_else(|| Box::pin(None));
+                slot.set(Some(start()));
+                // The first poll starts the operation.
+                match poll_slot(&mut slot, cx)? {
+                    Poll::Ready(()) => {
+                        self.spare.push(slot);
+                        finished += 1;
+                    }
+                    Poll::Pending => self.running.push_back(slot),
+                }
             }
-            let Some(oldest) = self.running.front_mut() else { return Poll::Ready(Ok(())) };
-            ready!(oldest.as_mut().poll(cx));
             // Collect every finished operation first, so that the next ones are posted as a batch.
             while let Some(oldest) = self.running.front_mut()
-                && oldest.as_mut().poll(cx).is_ready()
+                && poll_slot(oldest, cx)?.is_ready()
             {
-                oldest.as_mut().take_output().transpose()?;
                 self.spare.extend(self.running.pop_front());
-                pacer.complete(1);
-                *unreported += 1;
+                finished += 1;
             }
+            if finished == 0 {
+                return if self.running.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending };
+            }
+            pacer.complete(finished);
+            *unreported += finished;
             if *unreported >= pacer.batch_len() || self.running.is_empty() {
                 pacer.report(0);
                 *unreported = 0;

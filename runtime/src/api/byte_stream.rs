@@ -273,7 +273,7 @@ impl AsyncWrite for ByteStream {
         let turn = ready!(super::turns::poll_proceed(cx));
         let len = len.min(ready!(self.poll_window(cx))?);
         turn.made_progress();
-        let mut chunk = self.registration.endpoint.shared().pool.take(len)?;
+        let mut chunk = self.registration.endpoint.shared().pool.take_for_copy(len)?;
         let mut room = &mut chunk[..];
         for buf in bufs {
             io::Write::write(&mut room, buf)?;

@@ -13,9 +13,9 @@ use futures::Stream;
 use super::operation::{AnyScope, Operation, Scope};
 use super::receive::Receiver;
 use super::send::{enqueue, notify};
-use crate::proto::Payload;
+use crate::proto::Delivery;
 use crate::wire::frame::{Header, Space};
-use crate::{Buffer, Endpoint, Envelope, Error, ErrorKind, Filter, Message, Result, Tag, Worker};
+use crate::{Buffer, Endpoint, Error, ErrorKind, Filter, Message, Result, Tag, Worker};
 
 impl Endpoint {
     /// Sends a request to the peer's `recv_request`, and waits for its reply. Any number of calls
@@ -62,7 +62,7 @@ impl Endpoint {
                 "the request was dropped without a reply",
             )));
         }
-        reply.envelope.tag = tag;
+        reply.contents_mut().delivery.header.tag = tag.0;
         Ok(reply)
     }
 }
@@ -171,8 +171,8 @@ impl Request {
     /// Takes the payload, as [`Message::into_buffer`] does, so that it can be written and can outlast the
     /// reply. The request is empty afterwards.
     pub fn take_buffer(&mut self) -> Buffer {
-        let envelope = Envelope { len: 0, ..self.message.envelope.clone() };
-        let empty = Message { envelope, payload: Payload::Buffer(Vec::new().into()) };
+        let mut empty = Message::new(Delivery::default(), self.message.source().clone());
+        empty.contents_mut().delivery.header.tag = self.message.tag().0;
         std::mem::replace(&mut self.message, empty).into_buffer()
     }
 

@@ -59,13 +59,9 @@ impl Endpoint {
         tag: Tag,
         payload: B,
     ) -> Result<B, BufferError<B>> {
-        match self.send_at_once(tag, payload.as_ref()) {
-            Ok(false) => {}
-            Ok(true) => {
-                turns::consume_budget().await;
-                return Ok(payload);
-            }
-            Err(error) => return Err(BufferError::new(error, payload)),
+        if self.send_at_once(tag, payload.as_ref()) {
+            turns::charged().await;
+            return Ok(payload);
         }
         let (sender, returned) = oneshot::channel();
         let loan = Span::from(Bytes::from_owner(Loan(Some((payload, sender))))).witnessed(());
@@ -130,9 +126,10 @@ async fn recv_into(
     filter: Filter,
     buffer: Buffer,
 ) -> Result<(Envelope, Buffer), BufferError> {
-    match receive(scope, filter, Room::Buffer(buffer)).await {
-        (Ok(Message { envelope, .. }), Some(Room::Buffer(buffer)))
-        | (Ok(Message { envelope, payload: Payload::Buffer(buffer) }), _) => Ok((envelope, buffer)),
+    let (outcome, room) = receive(scope, filter, Room::Buffer(buffer)).await;
+    match (outcome.map(Message::into_parts), room) {
+        (Ok((envelope, _)), Some(Room::Buffer(buffer)))
+        | (Ok((envelope, Payload::Buffer(buffer))), _) => Ok((envelope, buffer)),
         (Ok(_), _) => unreachable!("a receive keeps its buffer unless the payload is in it"),
         (Err(error), Some(Room::Buffer(buffer))) => Err(BufferError::new(error, buffer)),
         // Only a transport that breaks its contract leaves no buffer to hand back.
@@ -180,7 +177,7 @@ macro_rules! receiving_methods {
             ) -> Result<Envelope> {
                 local.check_writable()?;
                 let room = Room::Region(Box::new(local.slice(range)?));
-                receive(self, filter.into(), room).await.0.map(|message| message.envelope)
+                receive(self, filter.into(), room).await.0.map(|message| message.into_parts().0)
             }
         }
     };

@@ -121,7 +121,7 @@ impl Endpoint {
     /// Lets other tasks have their turns, so that the driver notices a peer's death.
     #[inline]
     pub(super) async fn done_at_once(&self, outcome: Option<()>) -> Result<()> {
-        turns::consume_budget().await;
+        turns::charged().await;
         outcome.ok_or_else(|| self.blame(Status::Revoked.outcome(0).expect_err("it is a refusal")))
     }
 
@@ -137,9 +137,7 @@ impl Endpoint {
         if !self.0.info.maps_regions || len > AT_ONCE_UP_TO {
             return None;
         }
-        self.shared().with(|core| {
-            let (pages, connection) = core.mapped(self.0.id, key)?;
-            Some(pages.access(|data| access(data, &mut connection.output.counters)))
-        })
+        turns::count_short(len);
+        self.shared().with(|core| core.access_mapped(self.0.id, key, access))
     }
 }

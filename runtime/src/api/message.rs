@@ -1,11 +1,12 @@
 //! What a receive yields.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
 
 use bytes::Bytes;
 
-use crate::proto::Payload;
+use crate::proto::{Delivery, Payload};
 use crate::{Buffer, Endpoint, Tag};
 
 /// A message's tag, length and sender.
@@ -38,46 +39,98 @@ impl Envelope {
     }
 }
 
-/// A received message. It dereferences to its payload, whose buffer is recycled when it is dropped.
-pub struct Message {
-    pub(super) envelope: Envelope,
-    pub(super) payload: Payload,
+thread_local! {
+    /// The box of the message that this thread dropped last, with its buffer if that is short.
+    static SPARE: Cell<Option<Box<Contents>>> = const { Cell::new(None) };
 }
 
+#[derive(Default)]
+pub(super) struct Contents {
+    pub(super) delivery: Delivery,
+    pub(super) source: Option<Endpoint>,
+}
+
+/// A received message. It dereferences to its payload, whose buffer is recycled when it is dropped.
+// It is a pointer, so that it passes through the layers of a future in a register. Each move of a larger value
+// that has just been written stalls the CPU. Only the drop takes the box.
+pub struct Message(Option<Box<Contents>>);
+
 impl Message {
+    /// One that has yet to be given its [contents](Self::contents_mut).
+    #[inline(always)]
+    pub(super) fn blank() -> Self {
+        Self(Some(SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()))
+    }
+
+    #[inline]
+    pub(super) fn new(delivery: Delivery, source: Endpoint) -> Self {
+        let mut message = Self::blank();
+        *message.contents_mut() = Contents { delivery, source: Some(source) };
+        message
+    }
+
+    #[inline(always)]
+    fn contents(&self) -> &Contents {
+        self.0.as_ref().expect("it has not been dropped")
+    }
+
+    #[inline(always)]
+    pub(super) fn contents_mut(&mut self) -> &mut Contents {
+        self.0.as_mut().expect("it has not been dropped")
+    }
+
+    pub(super) fn into_parts(mut self) -> (Envelope, Payload) {
+        let Contents { delivery: Delivery { header, payload, .. }, source } =
+            std::mem::take(self.contents_mut());
+        let source = source.expect("it has been received");
+        (Envelope { tag: Tag(header.tag), len: header.len, source }, payload)
+    }
+
     /// The tag that it was sent with.
     #[inline]
     pub fn tag(&self) -> Tag {
-        self.envelope.tag
+        Tag(self.contents().delivery.header.tag)
     }
 
     /// The endpoint that it came over.
     #[inline]
     pub fn source(&self) -> &Endpoint {
-        &self.envelope.source
+        self.contents().source.as_ref().expect("it has been received")
     }
 
     /// The payload alone. Only one of up to 32 bytes is copied.
     pub fn into_bytes(self) -> Bytes {
-        match self.payload {
-            Payload::Tiny(bytes) => Bytes::copy_from_slice(&bytes.0[..self.envelope.len]),
-            Payload::Buffer(mut buffer) => {
-                buffer.truncate(self.envelope.len);
-                buffer.into()
-            }
-            Payload::InRegion(_) => unreachable!("only a receive into a region gets that"),
+        match self.contents().delivery.payload {
+            Payload::Buffer(_) => self.into_buffer().into(),
+            _ => Bytes::copy_from_slice(&self),
         }
     }
 
     /// The payload as a buffer that can be written, split and sent on. Only one of up to 32 bytes is copied.
     pub fn into_buffer(self) -> Buffer {
-        if let Payload::Buffer(mut buffer) = self.payload {
-            buffer.truncate(self.envelope.len);
-            return buffer;
+        match self.into_parts() {
+            (Envelope { len, .. }, Payload::Buffer(mut buffer)) => {
+                buffer.truncate(len);
+                buffer
+            }
+            (Envelope { len, source, .. }, Payload::Tiny(bytes)) => {
+                let mut buffer = source.0.shared.pool.take_for_copy(len).expect("a few bytes");
+                buffer.copy_from_slice(&bytes.0[..len]);
+                buffer
+            }
+            (_, Payload::InRegion(_)) => unreachable!("only a receive into a region gets that"),
         }
-        let mut buffer = self.source().0.shared.pool.take(self.len()).expect("a few bytes");
-        buffer.copy_from_slice(&self);
-        buffer
+    }
+}
+
+impl Drop for Message {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(mut contents) = self.0.take() else { return };
+        contents.delivery.payload.keep_only_if_short();
+        contents.source = None;
+        // A thread that is exiting keeps none.
+        let _ = SPARE.try_with(|spare| spare.set(Some(contents)));
     }
 }
 
@@ -86,9 +139,10 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.payload {
-            Payload::Tiny(bytes) => &bytes.0[..self.envelope.len],
-            Payload::Buffer(buffer) => &buffer[..self.envelope.len],
+        let Delivery { header, payload, .. } = &self.contents().delivery;
+        match payload {
+            Payload::Tiny(bytes) => &bytes.0[..header.len],
+            Payload::Buffer(buffer) => &buffer[..header.len],
             Payload::InRegion(_) => &[],
         }
     }
@@ -108,11 +162,10 @@ impl From<Message> for Bytes {
 
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Envelope { tag, len, source } = &self.envelope;
         f.debug_struct("Message")
-            .field("tag", tag)
-            .field("len", len)
-            .field("source", source)
+            .field("tag", &self.tag())
+            .field("len", &self.len())
+            .field("source", self.source())
             .finish()
     }
 }

@@ -7,10 +7,11 @@ use std::task::{Context, Poll, ready};
 
 use futures::Stream;
 
+use super::message::Contents;
 use super::operation::{AnyScope, Scope};
 use super::turns;
-use crate::driver::{Locked, Patience, Shared};
-use crate::proto::{ConnectionId, Delivery, Pattern, ReceiveId, Room};
+use crate::driver::{Locked, Look, Patience, Shared};
+use crate::proto::{ConnectionId, Delivery, Pattern, ReceiveId, Room, SHORT, Wanted};
 use crate::wire::frame::{Header, Space};
 use crate::{Endpoint, Envelope, ErrorKind, Filter, Message, Result, Tag, Worker};
 
@@ -33,23 +34,24 @@ fn pattern(scope: &impl Scope, space: Space, filter: Filter) -> Pattern {
     Pattern { tag: filter.tag, mask: filter.mask, space, source: scope.connection() }
 }
 
-#[inline]
+#[inline(always)]
+fn endpoint(scope: &impl Scope, core: &mut Locked, source: ConnectionId) -> Endpoint {
+    Endpoint(scope.handle().cloned().unwrap_or_else(|| scope.shared().handle(core, source)))
+}
+
 fn envelope(
     scope: &impl Scope,
     core: &mut Locked,
     source: ConnectionId,
     header: Header,
 ) -> Envelope {
-    let handle = scope.handle().cloned().unwrap_or_else(|| scope.shared().handle(core, source));
-    Envelope { tag: Tag(header.tag), len: header.len, source: Endpoint(handle) }
+    Envelope { tag: Tag(header.tag), len: header.len, source: endpoint(scope, core, source) }
 }
 
 #[inline]
 fn message(scope: &impl Scope, core: &mut Locked, delivery: Delivery) -> Message {
-    Message {
-        envelope: envelope(scope, core, delivery.source, delivery.header),
-        payload: delivery.payload,
-    }
+    let source = endpoint(scope, core, delivery.source);
+    Message::new(delivery, source)
 }
 
 /// Takes a message that is ready, or else posts the receive if need be and polls it. With `None`, call again
@@ -99,59 +101,69 @@ impl<S: Scope> Receiver<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message>> {
+        if self.posted.is_none() && self.pattern.space == Space::USER {
+            if turns::poll_charge(cx).is_pending() {
+                self.post_for_later();
+                return Poll::Pending;
+            }
+            if let Some(message) = self.take_short() {
+                return Poll::Ready(Ok(message));
+            }
+        }
+        self.poll_in_turn(cx)
+    }
+
+    #[cold]
+    fn post_for_later(&mut self) {
+        let post = |core: &mut Locked| core.post_for_later(self.pattern, self.room.take());
+        self.posted = Some(self.scope.shared().with(post));
+    }
+
+    /// Takes a short message that has come in order, or that comes while this polls the link.
+    #[inline(never)]
+    fn take_short(&self) -> Option<Message> {
+        let (scope, patience) = (&self.scope, &mut Patience::new());
+        // A longer message can go straight to the receive's own memory.
+        let longest = self.room.as_ref().map_or(usize::MAX, |room| room.len().min(SHORT - 1));
+        let (wanted, mut message) = (Wanted { pattern: &self.pattern, longest }, Message::blank());
+        let Contents { delivery, source } = message.contents_mut();
+        // This is an atomic operation, which had better come before the wait than after it.
+        *source = scope.handle().cloned().map(Endpoint);
+        loop {
+            let look = scope.shared().with(
+                #[inline(always)]
+                |core| {
+                    let look = core.take_short(wanted, delivery, patience);
+                    if look == Look::Taken && scope.handle().is_none() {
+                        *source = Some(endpoint(scope, core, delivery.source));
+                    }
+                    look
+                },
+            );
+            match look {
+                Look::Taken => break,
+                Look::Again => {}
+                Look::Wait => return None,
+            }
+        }
+        turns::count_short(delivery.header.len);
+        Some(message)
+    }
+
+    #[inline(never)]
+    fn poll_in_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message>> {
         let Poll::Ready(turn) = turns::poll_proceed(cx) else {
             self.post();
             return Poll::Pending;
         };
-        if self.posted.is_none()
-            && self.room.is_none()
-            && self.pattern.space == Space::USER
-            && let Some(message) = self.take_short()
-        {
-            turn.made_progress();
-            return Poll::Ready(Ok(message));
-        }
         let outcome = ready!(self.poll_posted(cx));
         turn.made_progress();
         Poll::Ready(outcome)
     }
 
-    /// Takes a short message that has come in order, or that comes while this polls the link.
-    #[inline(always)]
-    fn take_short(&self) -> Option<Message> {
-        let (scope, pattern) = (&self.scope, &self.pattern);
-        // It leaves the lock as plain data, and becomes a `Message` where it is returned. Each move of a
-        // value that was just written field by field stalls the CPU.
-        let (mut short, mut source, patience) = (None, None, &mut Patience::new());
-        // Between two polls of the link, other threads get the lock.
-        while scope.shared().with(|core| {
-            let mut polled = false;
-            loop {
-                short = core.engine.take_in_order(pattern);
-                if let Some((short, _)) = &short {
-                    if scope.handle().is_none() {
-                        source = Some(scope.shared().handle(core, short.source));
-                    }
-                    return false;
-                }
-                if polled || !core.busy_poll_for(pattern, patience) {
-                    return polled;
-                }
-                polled = true;
-            }
-        }) {}
-        let (short, buffer) = short?;
-        let source = Endpoint(scope.handle().cloned().or(source).expect("it has a source"));
-        let Delivery { header, payload, .. } = short.delivery(buffer);
-        Some(Message {
-            envelope: Envelope { tag: Tag(header.tag), len: header.len, source },
-            payload,
-        })
-    }
-
-    #[inline(never)]
+    #[inline]
     fn poll_posted(&mut self, cx: &Context<'_>) -> Poll<Result<Message>> {
         let Self { scope, pattern, posted, room, call } = self;
         let patience = &mut Patience::new();

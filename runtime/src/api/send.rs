@@ -9,7 +9,7 @@ use futures::Sink;
 
 use super::operation::{Operation, Scope};
 use super::turns;
-use crate::driver::Locked;
+use crate::driver::{Locked, Sent};
 use crate::proto::{Connection, ConnectionId, OpId};
 use crate::transport::Gather;
 use crate::wire::frame::Header;
@@ -39,9 +39,13 @@ impl Endpoint {
     /// If the future is dropped, the message arrives whole or not at all.
     #[inline]
     pub async fn send(&self, tag: Tag, payload: impl Into<Bytes>) -> Result<()> {
-        let admission: Option<OpId> =
-            self.enqueue(Header { tag: tag.0, ..Header::default() }, payload.into())?;
-        self.admitted(admission).await
+        let payload = payload.into();
+        if !self.send_at_once(tag, &payload) {
+            return self.send_spans(tag, payload.into()).await;
+        }
+        drop(payload);
+        turns::charged().await;
+        Ok(())
     }
 
     /// Like [`send`](Self::send), but resolves when a receive at the peer has taken the message.
@@ -83,25 +87,25 @@ impl Endpoint {
     /// If the future is dropped, the message arrives whole or not at all.
     #[inline]
     pub async fn send_copy(&self, tag: Tag, payload: &[u8]) -> Result<()> {
-        if self.send_at_once(tag, payload)? {
-            return self.admitted(None).await;
+        if self.send_at_once(tag, payload) {
+            turns::charged().await;
+            return Ok(());
         }
-        let mut copy = self.shared().pool.take(payload.len())?;
+        let header = Header { len: payload.len(), ..Header::default() };
+        self.with_connection(|connection| connection.check_sendable(header))?;
+        let mut copy = self.shared().pool.take_for_copy(payload.len())?;
         copy.copy_from_slice(payload);
-        self.send(tag, copy).await
+        self.send_spans(tag, Bytes::from(copy).into()).await
     }
 
     /// Sends a short payload by copy if nothing stands in the way, and returns whether it did.
-    #[inline]
-    pub(super) fn send_at_once(&self, tag: Tag, payload: &[u8]) -> Result<bool> {
-        let (id, header) =
-            (self.0.id, Header { tag: tag.0, len: payload.len(), ..Header::default() });
-        self.shared().with(|core| {
-            if core.send_at_once(id, header, payload) {
-                return Ok(true);
-            }
-            core.engine.connection(id).check_sendable(header).map(|()| false)
-        })
+    #[inline(never)]
+    pub(super) fn send_at_once(&self, tag: Tag, payload: &[u8]) -> bool {
+        let header = Header { tag: tag.0, len: payload.len(), ..Header::default() };
+        self.shared().with(
+            #[inline(always)]
+            |core| send_at_once(core, self.0.id, header, payload),
+        )
     }
 
     pub(super) async fn send_spans(&self, tag: Tag, payload: Gather) -> Result<()> {
@@ -128,7 +132,7 @@ impl Endpoint {
     pub(super) async fn admitted(&self, admission: Option<OpId>) -> Result<()> {
         match admission {
             Some(op) => drop(Operation::withdrawable(self, op).await?),
-            None => turns::consume_budget().await,
+            None => turns::charged().await,
         }
         Ok(())
     }
@@ -142,10 +146,20 @@ pub(super) fn enqueue(
     header: Header,
     payload: &mut Option<Bytes>,
 ) -> Result<Option<OpId>> {
-    match payload.take_if(|payload| !core.send_at_once(id, header, payload)) {
+    match payload.take_if(|payload| !send_at_once(core, id, header, payload)) {
         Some(payload) => send(core, id, header, payload.into()),
         None => Ok(None),
     }
+}
+
+#[inline(always)]
+fn send_at_once(core: &mut Locked, id: ConnectionId, header: Header, payload: &[u8]) -> bool {
+    match core.send_at_once(id, header, payload) {
+        Some(Sent::InMemory) => turns::count_short(payload.len()),
+        Some(Sent::Written) => turns::count_unit(),
+        None => return false,
+    }
+    true
 }
 
 fn send(
@@ -154,9 +168,10 @@ fn send(
     header: Header,
     payload: Gather,
 ) -> Result<Option<OpId>> {
+    turns::count_unit();
     let (connection, events) = core.engine.split(id);
     let admission = connection.send(header, payload, || core.waiters.start(), events)?;
-    core.dispatch(id);
+    core.dispatch(id, header.len);
     Ok(admission)
 }
 

@@ -56,6 +56,7 @@ pub struct Config {
     connect_timeout: Duration,
     spin: Duration,
     own_thread: bool,
+    biased_lock: bool,
     security: Security,
 }
 
@@ -88,6 +89,7 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(10),
             spin: Duration::ZERO,
             own_thread: false,
+            biased_lock: true,
             security: Security::default(),
         }
     }
@@ -110,6 +112,7 @@ macro_rules! settings {
         )*}
         impl Config {$(
             $(#[$doc])*
+            #[inline]
             pub fn $name(&self) -> $held {
                 self.$name
             }
@@ -174,6 +177,10 @@ settings! {
     /// Whether each worker drives its endpoints and listeners on a thread of its own, so that peers are
     /// served while the application computes. Off by default: the caller's tokio runtime drives them.
     own_thread: bool => bool;
+    /// Whether a thread that has a worker to itself takes its lock without atomic operations. On by default.
+    /// Turn it off under a seccomp filter that kills the process for `membarrier`, or that comes to forbid it
+    /// after the first worker is made.
+    biased_lock: bool => bool;
 }
 
 impl Config {

@@ -37,6 +37,7 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("connect_timeout", |b, v| Ok(b.connect_timeout(parse_duration(v)?))),
     ("spin", |b, v| Ok(b.spin(duration_or_off(v)?.unwrap_or_default()))),
     ("own_thread", |b, v| Ok(b.own_thread(switch(v)?))),
+    ("biased_lock", |b, v| Ok(b.biased_lock(switch(v)?))),
     ("tls", ConfigBuilder::tls_files),
     ("tls_mode", |b, v| Ok(b.tls_mode(TlsMode::parse(v)?))),
     ("tls_name", |b, v| Ok(b.tls_name(v))),

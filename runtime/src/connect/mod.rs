@@ -81,7 +81,7 @@ pub(crate) async fn establish(
         certificate: certificate.clone(),
     };
     let (mut socket, mut board) = (None, None);
-    match ports.and_then(|ports| origin.plan(&theirs, ports)) {
+    match ports.and_then(|ports| origin.plan(&theirs, rails, ports)) {
         Some(plan) => {
             let rails = Box::pin(origin.start(plan, link, channel)).await?;
             (board, link) = (Some(rails.board()), Box::new(rails));
@@ -89,7 +89,8 @@ pub(crate) async fn establish(
         None => socket = channel.into_socket().filter(|_| !socket_taken),
     }
 
-    let Properties { eager_limit, piece_len, placement, mut details, .. } = link.properties();
+    let Properties { eager_limit, piece_len, batch_len, placement, mut details, .. } =
+        link.properties();
     details.extend(config.tls_mode().map(|mode| ("tls", mode.name().to_owned())));
     let transport = TransportInfo { name, details, fallbacks };
     tracing::info!(%transport, features = features.0, "connected");
@@ -97,6 +98,7 @@ pub(crate) async fn establish(
         name: format!("peer {peer}"),
         eager_limit: config.eager_limit().unwrap_or(eager_limit),
         piece_len,
+        batch_len,
         placement,
         max_message_len: theirs.max_message_len,
         features,

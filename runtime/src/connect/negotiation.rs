@@ -76,9 +76,7 @@ pub(super) async fn choose(
     for transport in order {
         let name = transport.name();
         let reason = if their_rank(&transport).is_some() {
-            let mut setup = Setup::new(Attempt::new(channel), worker, None);
-            let made = transport.connect(&mut setup).await;
-            let mut attempt = setup.into_channel::<Attempt>();
+            let (made, mut attempt) = Attempt::make(channel, worker, &**transport, None).await;
             let offer = match &made {
                 Ok(link) if theirs.features.has(Features::RAILS) => {
                     Ports::offer(&**link, &attempt, rails)
@@ -115,9 +113,7 @@ pub(super) async fn repeat(
     transport: &dyn Transport,
     choice: Option<RouteChoice>,
 ) -> Result<(Box<dyn Link>, Channel)> {
-    let mut setup = Setup::new(Attempt::new(channel), worker, choice);
-    let made = transport.connect(&mut setup).await;
-    let mut attempt = setup.into_channel::<Attempt>();
+    let (made, mut attempt) = Attempt::make(channel, worker, transport, choice).await;
     Ok((attempt.conclude(made, &[]).await??, attempt.channel))
 }
 
@@ -146,6 +142,17 @@ struct Attempt {
 impl Attempt {
     fn new(channel: Channel) -> Self {
         Self { channel, verdict: None, their_offer: Vec::new(), socket_taken: false }
+    }
+
+    /// Has `transport` make its link. The caller [concludes](Self::conclude) the attempt.
+    async fn make(
+        channel: Channel,
+        worker: u64,
+        transport: &dyn Transport,
+        choice: Option<RouteChoice>,
+    ) -> (Result<Box<dyn Link>>, Self) {
+        let mut setup = Setup::new(Self::new(channel), worker, choice);
+        (transport.connect(&mut setup).await, setup.into_channel())
     }
 
     /// The peer's next setup message, or `None` if its outcome came instead.

@@ -39,9 +39,8 @@ pub(super) struct Origin {
 
 impl Origin {
     /// Both sides come to the same plan. There is none if one link is all that the endpoint can have.
-    pub(super) fn plan(&self, theirs: &Hello, ports: Ports) -> Option<Plan> {
+    pub(super) fn plan(&self, theirs: &Hello, setting: RailCount, ports: Ports) -> Option<Plan> {
         let config = &self.context.config;
-        let setting = config.rails().shared_with(theirs.rails);
         let count = match setting {
             RailCount::Auto => ports.equal.min(2),
             RailCount::All => ports.all.min(RailCount::MOST),

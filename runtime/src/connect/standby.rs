@@ -1,7 +1,7 @@
 //! The hello's socket as a link, where the settings allow no TCP transport. It carries no data, only the
 //! records with which rails are watched and made.
 
-use std::io::{self, ErrorKind::WouldBlock};
+use std::io::ErrorKind::WouldBlock;
 use std::os::fd::AsFd;
 use std::task::{Context, Poll, ready};
 
@@ -9,17 +9,13 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 use crate::transport::{Inbox, Link, Outbox, Properties};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 pub(super) struct BareSocket(TcpStream);
 
-fn broken(cause: io::Error) -> Error {
-    Error::new(ErrorKind::PeerLost, format!("the connection broke: {cause}")).caused_by(cause)
-}
-
 impl BareSocket {
     pub(super) fn new(socket: std::net::TcpStream) -> Result<Self> {
-        TcpStream::from_std(socket).map(Self).map_err(broken)
+        TcpStream::from_std(socket).map(Self).map_err(Error::broken)
     }
 }
 
@@ -30,15 +26,12 @@ impl Link for BareSocket {
 
     fn poll_read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox<'_>) -> Poll<Result<()>> {
         loop {
-            ready!(self.0.poll_read_ready(cx)).map_err(broken)?;
+            ready!(self.0.poll_read_ready(cx)).map_err(Error::broken)?;
             return Poll::Ready(
                 match self.0.try_io(Interest::READABLE, || inbox.read_from(self.0.as_fd())) {
-                    Ok(0) => Err(Error::new(
-                        ErrorKind::PeerLost,
-                        "the peer hung up without closing the endpoint",
-                    )),
+                    Ok(0) => Err(Error::hung_up()),
                     Err(cause) if cause.kind() == WouldBlock => continue,
-                    outcome => outcome.map(drop).map_err(broken),
+                    outcome => outcome.map(drop).map_err(Error::broken),
                 },
             );
         }
@@ -49,9 +42,11 @@ impl Link for BareSocket {
         let mut written = outbox.write_to(self.0.as_fd());
         loop {
             match written {
-                Err(cause) if cause.kind() != WouldBlock => return Poll::Ready(Err(broken(cause))),
+                Err(cause) if cause.kind() != WouldBlock => {
+                    return Poll::Ready(Err(Error::broken(cause)));
+                }
                 _ if outbox.is_empty() => return Poll::Ready(Ok(())),
-                _ => ready!(self.0.poll_write_ready(cx)).map_err(broken)?,
+                _ => ready!(self.0.poll_write_ready(cx)).map_err(Error::broken)?,
             }
             written = self.0.try_io(Interest::WRITABLE, || outbox.write_to(self.0.as_fd()));
         }

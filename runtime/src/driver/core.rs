@@ -8,17 +8,16 @@ use tokio::net::TcpStream;
 use tokio::runtime;
 
 use super::farewell::Farewell;
-use super::mappings::MappedRegion;
 use super::pace::{Patience, Spinning};
 use super::ready::{LinkSignal, ReadyList};
-use super::slot::{Next, Slot};
+use super::slot::{Look, Next, Sent, Slot};
 use super::waiters::Waiters;
 use crate::context::{Claimant, Resources, WorkerId};
 use crate::memory::{Pool, Span};
 use crate::proto::locks::{Answer, Claim, Claims};
 use crate::proto::{
-    Connection, ConnectionId, Engine, Event, Events, Garbage, Id, LockRequest, OpId, Parameters,
-    Pattern, ReceiveId, Received,
+    Connection, ConnectionId, Delivery, Engine, Event, Events, Garbage, Id, LockRequest, OpId,
+    Parameters, Pattern, ReceiveId, Received, Room, Wanted,
 };
 use crate::rails::Board;
 use crate::transport::{Link, RemoteAddress};
@@ -93,16 +92,19 @@ impl<H> Core<H> {
         driven(&mut self.connections, id).slot.link.as_mut()
     }
 
-    /// The region that `key` opens, if it is mapped and an access may start.
-    #[inline]
-    pub(crate) fn mapped(
+    /// Makes an access to the region that `key` opens, if it is mapped and one may start. The inner value is
+    /// `None` if a revocation overtook it.
+    #[inline(always)]
+    pub(crate) fn access_mapped<T>(
         &mut self,
         id: ConnectionId,
         key: &Key,
-    ) -> Option<(&MappedRegion, &mut Connection)> {
+        access: impl FnOnce(&Span, &mut Counters) -> T,
+    ) -> Option<Option<T>> {
         let connection = self.engine.connection(id);
         let mappings = driven(&mut self.connections, id).slot.mappings.as_mut();
-        Some((mappings.filter(|_| connection.may_use_mappings())?.open(key)?, connection))
+        let mappings = mappings.filter(|_| connection.may_use_mappings())?;
+        mappings.with(key, |it| it.access(|data| access(data, &mut connection.output.counters)))
     }
 
     /// The start of the region that `key` opens, unless puts and gets to it travel as frames.
@@ -131,35 +133,30 @@ impl<H> Core<H> {
     ) -> OpId {
         let (op, (connection, events)) = (self.waiters.start(), self.engine.split(id));
         start(connection, op, events);
-        self.dispatch(id);
+        self.dispatch(id, 0);
         op
     }
 
-    /// Sends a short payload by copy if nothing stands in the way, and returns whether it did.
+    /// Sends a short payload by copy, if nothing stands in the way.
     #[inline(always)]
     pub(crate) fn send_at_once(
         &mut self,
         id: ConnectionId,
         header: Header,
         payload: &[u8],
-    ) -> bool {
+    ) -> Option<Sent> {
         let connection = self.engine.connection(id);
-        let (is_alone, sent) = (connection.output.is_flushed(), connection.send_at_once(header));
-        if sent {
-            let slot = &mut driven(&mut self.connections, id).slot;
-            slot.append(&mut connection.output.outbox, payload);
-            match is_alone {
-                true => slot.dispatch_alone(&mut self.engine),
-                false => slot.dispatch(&mut self.engine),
-            }
+        let is_alone = connection.output.is_flushed();
+        if !connection.send_at_once(header) {
+            return None;
         }
-        sent
+        Some(driven(&mut self.connections, id).slot.send(&mut self.engine, payload, is_alone))
     }
 
-    /// Gets what the application has just started on its way.
+    /// Gets what the application has just started on its way, which has `len` bytes if it is a message.
     #[inline]
-    pub(crate) fn dispatch(&mut self, id: ConnectionId) {
-        driven(&mut self.connections, id).slot.dispatch(&mut self.engine);
+    pub(crate) fn dispatch(&mut self, id: ConnectionId, len: usize) {
+        driven(&mut self.connections, id).slot.dispatch(&mut self.engine, len);
     }
 
     /// Has the driver end a connection. The operation finishes when it has.
@@ -184,12 +181,32 @@ impl<H> Core<H> {
         })
     }
 
-    /// The same for a receive that is not posted, unless a message is here for it.
-    #[inline(never)]
-    pub(crate) fn busy_poll_for(&mut self, pattern: &Pattern, patience: &mut Patience) -> bool {
-        self.spinning.any()
-            && self.engine.probe(pattern).is_none()
-            && self.busy_poll(pattern.source, patience)
+    /// Takes a short message that has come in order, or else looks for one in the link.
+    #[inline(always)]
+    pub(crate) fn take_short(
+        &mut self,
+        wanted: Wanted<'_>,
+        to: &mut Delivery,
+        patience: &mut Patience,
+    ) -> Look {
+        if !self.engine.has_none_for(wanted.pattern) {
+            return self.engine.take_in_order(wanted, to).map_or(Look::Wait, |()| Look::Taken);
+        }
+        let Some(id) = wanted.pattern.source.or_else(|| self.spinning.only()) else {
+            return Look::Wait;
+        };
+        let slot = &mut driven(&mut self.connections, id).slot;
+        slot.take_direct(&mut self.engine, &mut self.scratch, &wanted, to, patience)
+    }
+
+    /// Posts a receive whose task must yield. It gets the message that is next in its link now, so that no pass
+    /// need read for it.
+    pub(crate) fn post_for_later(&mut self, pattern: Pattern, room: Option<Room>) -> ReceiveId {
+        let source = pattern.source.or_else(|| self.spinning.only());
+        if let Some(id) = source.filter(|_| self.engine.has_none_for(&pattern)) {
+            driven(&mut self.connections, id).slot.read_peeked(&mut self.engine, &mut self.scratch);
+        }
+        self.engine.post_receive(pattern, room)
     }
 
     /// Once this is ready, the id is spent. With `None`, call again after releasing the lock.
@@ -251,7 +268,7 @@ impl<H> Core<H> {
         };
         let (connection, events) = self.engine.split(id);
         let claim = connection.lock(op, region, slot, exclusive, events);
-        self.dispatch(id);
+        self.dispatch(id, 0);
         (claim, op)
     }
 
@@ -369,7 +386,7 @@ impl<H> Core<H> {
         (maps_regions, rails): (bool, Option<Arc<Board>>),
         handles: H,
     ) -> (ConnectionId, Option<Arc<ReadyList>>) {
-        let id = self.engine.add(parameters);
+        let (link, id) = ((link, parameters.batch_len), self.engine.add(parameters));
         let (list, links) = self.tasks.entry(runtime).or_insert_with(|| (ReadyList::new(), 0));
         *links += 1;
         let mut slot =

@@ -53,25 +53,31 @@ pub(super) struct Mappings {
 }
 
 impl Mappings {
-    /// The region that `key` opens, which is mapped on first use.
-    #[inline]
-    pub(super) fn open(&mut self, key: &Key) -> Option<&MappedRegion> {
-        if !self.regions.contains_key(&key.0.region) {
-            self.map(key)?;
-        }
-        let region = self.regions.get_mut(&key.0.region)?;
-        if region.terms != key.0.terms() || !region.pages.is_open() {
+    /// Has `work` use the region that `key` opens, which is mapped on first use.
+    #[inline(always)]
+    pub(super) fn with<T>(
+        &mut self,
+        key: &Key,
+        work: impl FnOnce(&MappedRegion) -> T,
+    ) -> Option<T> {
+        let region = match self.regions.get_mut(&key.0.region) {
+            Some(region) => region,
+            None => self.map(key)?,
+        };
+        // Comparing the words one by one keeps them in registers.
+        let has_terms = region.terms.iter().zip(key.0.terms()).all(|(&ours, its)| ours == its);
+        if !has_terms || !region.pages.is_open() {
             return None;
         }
         if region.resident.is_none() {
             let was_asked = key.access().contains(Access::MAPPED);
             region.resident = RESIDENT.take(if was_asked { 0 } else { key.len() }, RESIDENT_UP_TO);
         }
-        Some(region)
+        Some(work(region))
     }
 
-    #[inline(never)]
-    fn map(&mut self, key: &Key) -> Option<()> {
+    #[cold]
+    fn map(&mut self, key: &Key) -> Option<&mut MappedRegion> {
         let location =
             key.location().filter(|_| !self.denied && !self.failed.contains(&key.0.region))?;
         let (terms, writable) = (key.0.terms(), key.access().contains(Access::WRITE));
@@ -92,13 +98,16 @@ impl Mappings {
             self.regions.retain(|_, region| region.pages.is_open());
             self.kept = self.regions.len();
         }
-        self.regions.insert(key.0.region, MappedRegion { terms, pages, resident: None });
-        Some(())
+        Some(self.regions.entry(key.0.region).or_insert(MappedRegion {
+            terms,
+            pages,
+            resident: None,
+        }))
     }
 
     /// The start of the region, for the work that [`submit`](Self::submit) takes.
     pub(super) fn resolve(&mut self, key: &Key) -> Option<RemoteAddress> {
-        self.open(key).map(|_| RemoteAddress::new(0, key.0.region.0))
+        self.with(key, |_| RemoteAddress::new(0, key.0.region.0))
     }
 
     /// Queues a write or a read.

@@ -18,5 +18,5 @@ mod waiters;
 
 pub(crate) use self::pace::Patience;
 pub(crate) use self::shared::{Handle, Locked, Shared};
-pub(crate) use self::slot::EndpointInfo;
+pub(crate) use self::slot::{EndpointInfo, Look, Sent};
 pub(crate) use self::task::start;

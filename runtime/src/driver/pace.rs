@@ -7,6 +7,8 @@ use crate::proto::{ConnectionId, Id};
 /// With this many messages waiting for an application that is taking them, reading more would only
 /// push them out of the cache and use up the sender's credit.
 const AHEAD: usize = 128;
+/// An application that did this much since the last pass has probably been made to yield.
+pub(super) const BUSY_FROM: u64 = 32;
 /// Reading is put off for no longer than this, since control frames wait too.
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// The longest that futures poll a link themselves between two of its passes.
@@ -44,14 +46,19 @@ impl Pace {
         self.taken_lately
     }
 
-    /// Begins a pass, and returns whether it skips reading to let the application catch up.
+    /// Begins a pass, and returns whether it skips reading to let the application catch up. A busy one is also left
+    /// the messages that it can take where they lie, if the link `shows_bytes`.
     #[inline]
-    pub(super) fn pauses(&mut self, taken: u64, waiting: usize) -> bool {
+    pub(super) fn pauses(
+        &mut self,
+        taken: u64,
+        waiting: usize,
+        shows_bytes: impl FnOnce() -> bool,
+    ) -> bool {
         let lately = taken - std::mem::replace(&mut self.taken, taken);
         // Tasks that yield wake in any order, so two passes may run between two of their turns.
-        let is_taking = lately + std::mem::replace(&mut self.taken_lately, lately) > 0;
-        let pauses = is_taking
-            && waiting >= AHEAD
+        let taking = lately + std::mem::replace(&mut self.taken_lately, lately);
+        let pauses = (taking > 0 && waiting >= AHEAD || taking >= BUSY_FROM && shows_bytes())
             && self.paused_since.get_or_insert_with(Instant::now).elapsed() < LONGEST_PAUSE;
         if !pauses {
             self.paused_since = None;
@@ -103,11 +110,6 @@ impl Spinning {
             self.count = if now { self.count + 1 } else { self.count - 1 };
             self.ids ^= id.index();
         }
-    }
-
-    #[inline]
-    pub(super) fn any(&self) -> bool {
-        self.count > 0
     }
 
     #[inline]

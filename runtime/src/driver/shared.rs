@@ -1,7 +1,7 @@
 //! A worker's lock, and the handles through which the application holds its endpoints.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::Waker;
 
 use tokio::sync::watch;
@@ -11,7 +11,7 @@ use super::slot::EndpointInfo;
 use super::thread::{OwnThread, run_on};
 use crate::Result;
 use crate::context::{Claimant, Member, Resources, WorkerId};
-use crate::memory::{Pool, Span};
+use crate::memory::{BiasedGuard, BiasedMutex, Pool, Span};
 use crate::proto::locks::Answer;
 use crate::proto::{ConnectionId, Holder};
 use crate::wire::frame::RegionId;
@@ -24,7 +24,7 @@ pub(crate) type Locked = Core<Handles>;
 
 /// What a worker's handles, endpoints and driver task share.
 pub(crate) struct Shared {
-    core: Mutex<Locked>,
+    core: BiasedMutex<Locked>,
     pub(crate) context: Arc<Resources>,
     pub(crate) pool: Arc<Pool>,
     /// It turns true when the worker shuts down. Each listener has a receiver until its port is free.
@@ -40,7 +40,10 @@ impl Shared {
             let id = context.join(this.clone());
             let pool = Arc::new(Pool::with_parent(context.pool.clone()));
             Self {
-                core: Mutex::new(Core::new(context.clone(), id, pool.clone())),
+                core: BiasedMutex::new(
+                    Core::new(context.clone(), id, pool.clone()),
+                    context.config.biased_lock(),
+                ),
                 context,
                 pool,
                 shutdown: watch::Sender::new(false),
@@ -66,16 +69,11 @@ impl Shared {
         run_on(&runtime, work).await
     }
 
-    #[inline(always)]
-    fn lock(&self) -> MutexGuard<'_, Locked> {
-        self.core.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Runs `work` under the lock. It must not wake a waker or drop a value of the application's, but
     /// may return one or leave it to the events.
     #[inline(always)]
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> T {
-        let mut core = self.lock();
+        let mut core = self.core.lock();
         let outcome = work(&mut core);
         if !core.engine.events().is_empty() {
             self.unlock(core);
@@ -86,7 +84,7 @@ impl Shared {
     /// As [`with`](Self::with), for work that may have settled its events already.
     #[inline(always)]
     pub(super) fn with_settling<T>(&self, work: impl FnOnce(&mut Locked) -> T) -> T {
-        let mut core = self.lock();
+        let mut core = self.core.lock();
         let outcome = work(&mut core);
         self.unlock(core);
         outcome
@@ -94,7 +92,7 @@ impl Shared {
 
     /// Settles the events, releases the lock, and then does what had to wait for that.
     #[inline(never)]
-    fn unlock(&self, mut core: MutexGuard<'_, Locked>) {
+    fn unlock(&self, mut core: BiasedGuard<'_, Locked>) {
         core.settle();
         let Core { engine, deferred, .. } = &mut *core;
         let garbage = &mut engine.events().garbage;
@@ -115,7 +113,7 @@ impl Shared {
         // The lists go back, so that steady traffic allocates nothing.
         garbage.shrink_to(KEPT_CAPACITY);
         wakers.shrink_to(KEPT_CAPACITY);
-        let mut core = self.lock();
+        let mut core = self.core.lock();
         if core.deferred.wakers.is_empty() && core.deferred.answers.is_empty() {
             core.deferred = Deferred { garbage, wakers, answers: Vec::new() };
         }

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use super::free_list::FreeList;
 use super::headroom::Reservation;
 use super::mapping::Mapping;
+use super::thread_cache;
 use crate::Result;
 
 pub(crate) const CACHE_LINE: usize = 64;
@@ -101,10 +102,12 @@ pub(super) struct Whole {
 pub(super) struct Lease(ManuallyDrop<Arc<Block>>);
 
 impl Lease {
+    #[inline]
     pub(super) fn new(block: Arc<Block>) -> Self {
         Self(ManuallyDrop::new(block))
     }
 
+    #[inline]
     pub(super) fn is_alone(&self) -> bool {
         // There are no weak references, so a count of one cannot rise again.
         let alone = Arc::strong_count(&self.0) == 1;
@@ -130,10 +133,13 @@ impl DerefMut for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let home = self.is_alone().then(|| self.home.upgrade()).flatten();
+        let is_alone = self.is_alone();
         // SAFETY: the field is not used again.
         let block = unsafe { ManuallyDrop::take(&mut self.0) };
-        if let Some(home) = home {
+        if is_alone
+            && let Some(block) = thread_cache::push(block)
+            && let Some(home) = block.home.upgrade()
+        {
             home.push(block.len(), block);
         }
     }
@@ -229,12 +235,14 @@ impl Block {
 
 impl Backing {
     /// Whether the runtime allocated it.
+    #[inline]
     pub(crate) fn is_own(&self) -> bool {
-        !matches!(self.origin, Origin::Adopted(_))
+        matches!(self.origin, Origin::Heap(_) | Origin::Mapped(_))
     }
 
     /// Whether it is the runtime's own, and nobody has tried to pin it. The application's memory may never be
     /// used again, so that is pinned only on request.
+    #[inline]
     pub(crate) fn lacks_pin(&self) -> bool {
         self.is_own() && !self.pin_was_asked.load(Ordering::Relaxed)
     }

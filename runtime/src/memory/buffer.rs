@@ -8,7 +8,8 @@ use std::{fmt, io};
 use bytes::Bytes;
 
 use super::block::{Lease, Whole};
-use super::{Block, Span};
+use super::free_list::class;
+use super::{Block, Span, thread_cache};
 use crate::{Error, ErrorKind};
 
 /// Owned memory of a fixed length, which devices can use without a copy.
@@ -22,6 +23,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    #[inline]
     pub(super) fn new(block: Arc<Block>, len: usize) -> Self {
         Self { block: Lease::new(block), len }
     }
@@ -118,6 +120,22 @@ impl Buffer {
 
     pub(crate) fn block(&self) -> &Block {
         &self.block
+    }
+
+    /// Whether a thread may keep it for another message.
+    #[inline]
+    pub(crate) fn is_short_and_plain(&self) -> bool {
+        thread_cache::may_keep(&self.block)
+    }
+
+    /// Gives it a length of `len`, if the pool would choose a block like its own for that. Returns whether it did.
+    #[inline]
+    pub(crate) fn reuse(&mut self, len: usize) -> bool {
+        let fits = len == self.len || len <= self.block.len() && class(len).1 == self.block.len();
+        if fits {
+            self.len = len;
+        }
+        fits
     }
 
     pub(crate) fn truncate(&mut self, len: usize) {
@@ -264,12 +282,12 @@ mod tests {
     #[test]
     fn a_pooled_block_goes_back_only_with_its_last_part() {
         let pool = Pool::default();
-        let mut front = pool.take(1000).unwrap();
+        let mut front = pool.take(10_000).unwrap();
         let (address, back) = (front.as_ptr(), front.split_off(10));
         drop(front);
-        let other = pool.take(1000).unwrap();
+        let other = pool.take(10_000).unwrap();
         assert_ne!(other.as_ptr(), address);
         drop(back);
-        assert_eq!(pool.take(1000).unwrap().as_ptr(), address);
+        assert_eq!(pool.take(10_000).unwrap().as_ptr(), address);
     }
 }

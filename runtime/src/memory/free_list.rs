@@ -8,8 +8,9 @@ pub(super) const IDLE_LIMIT: usize = 128 << 20;
 
 /// The class for `len` and its block size. There are four classes to a doubling, so a block
 /// wastes a fifth at most.
-pub(super) fn class(len: usize) -> (usize, usize) {
-    let last = len.max(SMALLEST) - 1;
+#[inline]
+pub(super) const fn class(len: usize) -> (usize, usize) {
+    let last = if len < SMALLEST { SMALLEST } else { len } - 1;
     let shift = last.ilog2() - 2;
     let steps = last >> shift;
     (shift as usize * 4 + steps - 4, (steps + 1) << shift)

@@ -4,6 +4,7 @@
 //! slices. Once a link or a peer may touch it, it is reached only through [`Span`]s, which copy
 //! and never lend a slice.
 
+mod biased_mutex;
 mod block;
 mod buffer;
 mod free_list;
@@ -12,12 +13,15 @@ mod headroom;
 mod inbox;
 mod mapping;
 mod outbox;
+mod peeked;
 mod pool;
 mod quota;
 mod shared;
 mod span;
 mod stand_in;
+mod thread_cache;
 
+pub(crate) use biased_mutex::{BiasedGuard, BiasedMutex};
 pub(crate) use block::{Backing, Block, CACHE_LINE};
 pub use block::{Extent, Pinned};
 pub(crate) use buffer::Landing;
@@ -25,6 +29,7 @@ pub use buffer::{Buffer, BufferError};
 pub use gather::Gather;
 pub use inbox::Inbox;
 pub use outbox::Outbox;
+pub use peeked::Peeked;
 pub(crate) use pool::Pool;
 pub(crate) use quota::{Quota, Share};
 pub(crate) use shared::{Location, MappedPages, SharedPages, Terms};

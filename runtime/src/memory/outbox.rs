@@ -5,8 +5,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use bytes::Bytes;
-
 use super::{Span, copy};
 
 const MOST_PARTS: usize = 256;
@@ -85,7 +83,7 @@ impl Outbox {
     }
 
     /// Appends a copy of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn extend(&mut self, bytes: &[u8]) {
         self.packed.extend_from_slice(bytes);
     }
@@ -255,9 +253,8 @@ impl Outbox {
     /// Replaces what refers to `region` with copies, so that a slow peer cannot hold it.
     pub(crate) fn detach(&mut self, region: &Span) {
         for (_, span) in self.spans.iter_mut().filter(|(_, span)| span.shares_owner(region)) {
-            let mut copied = Vec::new();
-            span.append_to(&mut copied);
-            Self::retire(&mut self.kept, std::mem::replace(span, Bytes::from(copied).into()));
+            let copy = span.copied();
+            Self::retire(&mut self.kept, std::mem::replace(span, copy));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use super::free_list::{FreeList, IDLE_LIMIT, class};
 use super::headroom::Reservation;
 use super::mapping::{HUGE_PAGE, Mapping};
-use super::{Block, Buffer};
+use super::{Block, Buffer, thread_cache};
 use crate::{Error, ErrorKind, Result};
 
 const MAP_FROM: usize = 32 << 10;
@@ -34,7 +34,15 @@ impl Pool {
         self.parent.as_deref().filter(|_| len >= MAP_FROM).unwrap_or(self)
     }
 
+    /// As [`take`](Self::take), for bytes that the CPU is going to copy. A short one may be from another context's
+    /// pool, so it is not to be pinned for a device.
+    #[inline]
+    pub(crate) fn take_for_copy(&self, len: usize) -> Result<Buffer> {
+        thread_cache::pop(len).map_or_else(|| self.take(len), |it| Ok(Buffer::new(it, len)))
+    }
+
     /// A buffer that may hold an earlier user's bytes. The caller overwrites all of it.
+    #[inline(never)]
     pub(crate) fn take(&self, len: usize) -> Result<Buffer> {
         let pool = self.serving(len);
         pool.recycled(len).map_or_else(|| pool.fresh_within_limit(len), Ok)
@@ -98,11 +106,11 @@ mod tests {
     #[test]
     fn a_recycled_buffer_is_zeroed_for_the_user() {
         let pool = Arc::new(Pool::default());
-        let mut first = pool.take(1000).unwrap();
+        let mut first = pool.take(10_000).unwrap();
         first.fill(7);
         let address = first.as_ptr();
         drop(first);
-        let second = pool.zeroed(990).unwrap();
+        let second = pool.zeroed(9990).unwrap();
         assert_eq!(second.as_ptr(), address);
         assert!(second.iter().all(|&byte| byte == 0));
     }
@@ -111,7 +119,7 @@ mod tests {
     fn workers_share_large_blocks_and_keep_small_ones() {
         let context = Arc::new(Pool::default());
         let [first, second] = [(); 2].map(|()| Arc::new(Pool::with_parent(context.clone())));
-        for (len, shared) in [(1000, false), (1 << 20, true)] {
+        for (len, shared) in [(10_000, false), (1 << 20, true)] {
             let address = first.take(len).unwrap().as_ptr();
             assert_eq!(second.take(len).unwrap().as_ptr() == address, shared);
         }

@@ -201,6 +201,13 @@ impl Span {
         }
     }
 
+    /// A span of a copy of the bytes.
+    pub(crate) fn copied(&self) -> Self {
+        let mut copy = Vec::new();
+        self.append_to(&mut copy);
+        Bytes::from(copy).into()
+    }
+
     pub(crate) fn atomic_u32(&self, offset: usize) -> Option<&AtomicU32> {
         // SAFETY: `word` checked bounds, alignment and that the memory is writable.
         self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word.as_ptr()) })

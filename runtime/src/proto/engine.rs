@@ -12,16 +12,16 @@ use super::event::{Event, Events};
 use super::flow::{Budget, Credit};
 use super::ids::{ConnectionId, ReceiveId};
 use super::input::Input;
-use super::mailbox::{Delivery, Mailbox, Peers, Received, Room, ShortMessage};
+use super::mailbox::{Delivery, Mailbox, Peers, Received, Room, Wanted};
 use super::matching::Pattern;
 use super::output::Purpose;
 use super::rma::{RegionTable, Regions};
 use super::unread::Unread;
-use crate::memory::{Pool, Span};
+use crate::memory::{Peeked, Pool, Span};
 use crate::transport::Completion;
 use crate::wire::frame::{Header, RegionId, Space};
 use crate::wire::hello::Features;
-use crate::{Access, Buffer, Config, Counters, Error, ErrorKind, Result};
+use crate::{Access, Config, Counters, Error, ErrorKind, Result};
 
 /// What an ended connection costs beyond its messages.
 const ENDED_COST: u64 = 4096;
@@ -141,6 +141,13 @@ impl Engine {
         Input { id, max_message_len, peers, mailbox, regions }.feed(direct, bytes)
     }
 
+    /// Takes short messages from the start of a link's `next` bytes, and returns how many bytes that has used up.
+    pub(crate) fn feed_in_place(&mut self, id: ConnectionId, next: Peeked<'_>) -> Result<usize> {
+        let Self { config, peers, mailbox, regions, .. } = self;
+        let max_message_len = config.max_message_len();
+        Input { id, max_message_len, peers, mailbox, regions }.feed_in_place(next)
+    }
+
     /// Takes the end of a piece of work from the link. An error ends the connection.
     pub(crate) fn complete(&mut self, id: ConnectionId, mut completion: Completion) -> Result<()> {
         let undone = std::mem::take(&mut completion.undone.0);
@@ -199,16 +206,34 @@ impl Engine {
         outcome
     }
 
-    /// The commonest case of [`take_ready`](Self::take_ready).
+    /// The commonest case of [`take_ready`](Self::take_ready). It writes the message where it is to stay.
     #[inline(always)]
-    pub(crate) fn take_in_order(
-        &mut self,
-        pattern: &Pattern,
-    ) -> Option<(ShortMessage, Option<Buffer>)> {
+    pub(crate) fn take_in_order(&mut self, wanted: Wanted<'_>, to: &mut Delivery) -> Option<()> {
+        self.reads_any_source |= wanted.pattern.source.is_none();
+        self.mailbox.take_in_order(wanted, to, &mut self.peers)?;
+        self.message_taken(to.source);
+        Some(())
+    }
+
+    /// Whether no message that has been read can be the next for `pattern`.
+    #[inline(always)]
+    pub(crate) fn has_none_for(&mut self, pattern: &Pattern) -> bool {
         self.reads_any_source |= pattern.source.is_none();
-        let (message, buffer) = self.mailbox.take_in_order(pattern, &mut self.peers)?;
-        self.message_taken(message.source);
-        Some((message, buffer))
+        self.mailbox.has_none_for(pattern)
+    }
+
+    /// After that, takes a short message from the start of a link's next bytes, which have not been
+    /// [fed](Self::feed). Returns the number of bytes that it has used up.
+    #[inline(always)]
+    pub(crate) fn take_direct(
+        &mut self,
+        next: (ConnectionId, Peeked<'_>),
+        wanted: Wanted<'_>,
+        to: &mut Delivery,
+    ) -> Option<usize> {
+        let wanted =
+            Wanted { longest: wanted.longest.min(self.config.max_message_len()), ..wanted };
+        self.mailbox.take_direct(next, wanted, to, &mut self.peers)
     }
 
     #[inline(always)]

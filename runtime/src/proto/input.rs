@@ -3,9 +3,9 @@
 use super::connection::{Connection, Destination, PartialPayload};
 use super::event::{Event, LockRequest};
 use super::ids::ConnectionId;
-use super::mailbox::{Mailbox, Payload, Peers, Tiny};
+use super::mailbox::{Mailbox, Payload, Peers, Tiny, short_header};
 use super::rma::Regions;
-use crate::memory::Gather;
+use crate::memory::{Buffer, Gather, Peeked};
 use crate::wire::abort;
 use crate::wire::frame::{Frame, Header, LONGEST_FRAME, Seq, Status, TINY};
 use crate::{Error, Result};
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 const UNREAD_LIMIT: usize = 32 << 20;
 
 /// An eager message shorter than this is taken only when all of it is here, which is much less work.
-const SHORT: usize = 8 << 10;
+pub(crate) const SHORT: usize = 8 << 10;
 
 /// One read's way from connection `id` into the worker. An error ends the connection.
 pub(super) struct Input<'a> {
@@ -41,6 +41,28 @@ impl Input<'_> {
         connection.keepalive.heard = true;
         self.parse(direct, bytes)
             .inspect_err(|it| self.connection().reader.fault = Some(it.clone()))
+    }
+
+    /// Takes the short messages at the start of a link's `next` bytes, each with one copy. Returns how many bytes
+    /// that has used up. Tiny ones, and faults, are left to [`feed`](Self::feed).
+    #[inline]
+    pub(super) fn feed_in_place(&mut self, next: Peeked<'_>) -> Result<usize> {
+        let mut used = 0;
+        while let Some(bytes) = next.after(used)
+            && let Some((tag, len, start)) = short_header(bytes)
+            && (TINY + 1..=self.max_message_len.min(bytes.len() - start)).contains(&len)
+            && self.connection().admits_directly(len)
+            && let header = (Header { tag, len, ..Header::default() })
+            && (len < SHORT || !self.mailbox.has_room_for(self.id, &header))
+            && let Ok(mut buffer) = self.mailbox.pool.take_for_copy(len)
+        {
+            bytes.read(start, &mut buffer);
+            let connection = self.connection();
+            (connection.keepalive.heard, connection.reader.last_payload_len) = (true, 0);
+            self.on_copied(header, buffer)?;
+            used += start + len;
+        }
+        Ok(used)
     }
 
     #[inline]
@@ -78,11 +100,8 @@ impl Input<'_> {
     /// Adds to a frame that an earlier read began, and returns the bytes that follow it.
     #[inline(never)]
     fn finish_carried<'a>(&mut self, bytes: &'a [u8]) -> Result<&'a [u8]> {
+        let missing = self.connection().reader.rest_of_message().unwrap_or(LONGEST_FRAME);
         let mut joined = std::mem::take(&mut self.connection().reader.carry);
-        let missing = match Header::decode_message(&joined) {
-            Some((header, begun)) => header.len - begun.len(),
-            None => LONGEST_FRAME,
-        };
         let added = bytes.len().min(missing);
         joined.reserve_exact(added);
         joined.extend_from_slice(&bytes[..added]);
@@ -125,10 +144,15 @@ impl Input<'_> {
 
     #[inline(never)]
     fn take_short(&mut self, header: Header, payload: &[u8]) -> Result<()> {
-        let mut buffer = self.mailbox.pool.take(payload.len())?;
+        let mut buffer = self.mailbox.pool.take_for_copy(payload.len())?;
         buffer.copy_from_slice(payload);
+        self.on_copied(header, buffer)
+    }
+
+    #[inline(always)]
+    fn on_copied(&mut self, header: Header, buffer: Buffer) -> Result<()> {
         let connection = self.connection();
-        connection.output.counters.bytes_copied += payload.len() as u64;
+        connection.output.counters.bytes_copied += header.len as u64;
         connection.keepalive.heard_payload = true;
         self.mailbox.on_whole(self.id, header, Payload::Buffer(buffer), self.peers)
     }

@@ -28,7 +28,8 @@ pub(crate) use self::connection::{Connection, Holder, Parameters, STREAM_WINDOW,
 pub(crate) use self::engine::Engine;
 pub(crate) use self::event::{Event, Events, Garbage, LockRequest};
 pub(crate) use self::ids::{ConnectionId, Id, OpId, ReceiveId, Table};
-pub(crate) use self::mailbox::{Delivery, Payload, Received, Room};
+pub(crate) use self::input::SHORT;
+pub(crate) use self::mailbox::{Delivery, Payload, Received, Room, Wanted};
 pub(crate) use self::matching::Pattern;
 pub(crate) use self::output::Serial;
 pub(crate) use self::rma::{Action, Blocks, Exposed, RegionTable, RmaRequest, apply_atomic};

@@ -184,9 +184,8 @@ impl Rails {
             Record::Setup { rail, .. } => self.roster.on_setup(rail, body)?,
             Record::Want {} => self.want_rails(),
             Record::End { aborted, len } => {
-                let text = "the peer hung up without closing the endpoint";
                 let reason = abort::decode(len, body).filter(|_| aborted);
-                self.on_end(at, reason.unwrap_or_else(|| Error::new(ErrorKind::PeerLost, text)));
+                self.on_end(at, reason.unwrap_or_else(Error::hung_up));
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use crate::transport::{
     Completion, DatagramPort, Inbox, Link, LinkCounters, Outbox, Properties, RemoteAddress, Span,
     Work,
 };
-use crate::wire::abort::LONGEST_REASON;
+use crate::wire::abort;
 use crate::wire::rails::{MOST_UNACKNOWLEDGED, Record};
 use crate::{Error, ErrorKind, Result};
 
@@ -196,8 +196,7 @@ impl Link for Rails {
 impl Drop for Rails {
     fn drop(&mut self) {
         let reason = self.board.lock().abort_reason.take();
-        let text = reason.as_deref().unwrap_or_default().as_bytes();
-        let text = &text[..text.len().min(LONGEST_REASON)];
+        let text = abort::cut(reason.as_deref().unwrap_or_default());
         let only_standby = self.subflows.iter().any(|it| it.standby.is_some() && it.is_proven);
         for mut subflow in std::mem::take(&mut self.subflows) {
             if self.ending.is_none() && (subflow.standby.is_some() || !only_standby) {

@@ -174,9 +174,7 @@ impl Sender {
     pub(super) fn detach(&mut self, region: &Span) {
         let spans = self.kept.iter_mut().map(|segment| &mut segment.span).chain(&mut self.rest);
         for span in spans.filter(|span| span.shares_owner(region)) {
-            let mut copy = Vec::new();
-            span.append_to(&mut copy);
-            *span = Bytes::from(copy).into();
+            *span = span.copied();
         }
     }
 }

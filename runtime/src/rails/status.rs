@@ -100,4 +100,13 @@ impl Board {
     pub(crate) fn lock(&self) -> MutexGuard<'_, Notices> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// Has the drop of the rails send `reason`, and returns whether that is enough. They must linger instead if the
+    /// reason might be stuck behind data, and the peer can reach no memory through them.
+    pub(crate) fn takes_abort_reason(&self, reason: &str, encrypts: bool) -> bool {
+        let mut notices = self.lock();
+        notices.abort_reason = Some(reason.to_owned());
+        notices.rails.iter().any(|it| it.state() == RailState::Standby)
+            || notices.has_standby && !encrypts
+    }
 }

@@ -3,7 +3,7 @@
 use std::panic::AssertUnwindSafe;
 use std::task::{Context, Poll};
 
-use super::{DatagramPort, Gather, Inbox, Outbox, Route, Span};
+use super::{DatagramPort, Gather, Inbox, Outbox, Peeked, Route, Span};
 use crate::{Error, ErrorKind, Result};
 
 /// An ordered, reliable stream of bytes to one peer.
@@ -27,6 +27,18 @@ pub trait Link: Send + 'static {
     /// Puts at least one received byte into `inbox`. The end of the stream is an error, reported
     /// after the last byte.
     fn poll_read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox<'_>) -> Poll<Result<()>>;
+
+    /// Shows the stream's next bytes where they lie, so that a receive can take a short message without a
+    /// pass. They are empty if none have come. It makes no system call, and arranges no wakeup.
+    ///
+    /// With `None`, only [`poll_read`](Self::poll_read) can tell what comes next.
+    fn peek(&mut self) -> Option<Peeked<'_>> {
+        None
+    }
+
+    /// Uses up the first `count` of the bytes that [`peek`](Self::peek) has just shown. It causes no
+    /// pass, so a link that needs one afterwards shows bytes only while one is due.
+    fn consume(&mut self, _count: usize) {}
 
     /// Sends from `outbox`, and is ready once that is empty. What it takes must leave without
     /// further calls other than the passes that the link asks for by waking.
@@ -112,6 +124,8 @@ pub struct Properties {
     pub eager_limit: usize,
     /// The size, up to 1 MiB, into which a large payload is cut in the stream.
     pub piece_len: usize,
+    /// How many bytes of short messages are worth a write. A task that sends without pause writes at this many.
+    pub batch_len: usize,
     /// Whether the link does [`Work::Send`] and [`Work::Receive`]. Both ends must agree.
     pub placement: bool,
     /// Facts for people, such as `("device", "mlx5_0")`.
@@ -130,6 +144,7 @@ impl Default for Properties {
         Self {
             eager_limit: 64 << 10,
             piece_len: 256 << 10,
+            batch_len: 256 << 10,
             placement: false,
             details: Vec::new(),
             route: None,

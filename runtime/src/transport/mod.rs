@@ -17,7 +17,7 @@ pub use self::route::{Route, RouteChoice};
 pub use self::setup::Setup;
 pub(crate) use self::setup::SetupChannel;
 pub use crate::error::printable;
-pub use crate::memory::{Extent, Gather, Inbox, Outbox, Pinned, Span};
+pub use crate::memory::{Extent, Gather, Inbox, Outbox, Peeked, Pinned, Span};
 use crate::{Access, Buffer, Result};
 
 /// A way to reach peers. Each context has its own instances, which its workers share, possibly from

@@ -7,8 +7,13 @@ use crate::{Error, ErrorKind};
 /// A longer reason is cut.
 pub(crate) const LONGEST_REASON: usize = 1024;
 
+/// As much of `reason` as is sent.
+pub(crate) fn cut(reason: &str) -> &[u8] {
+    &reason.as_bytes()[..reason.len().min(LONGEST_REASON)]
+}
+
 pub(crate) fn encode(reason: &str, to: &mut Vec<u8>) {
-    let text = &reason.as_bytes()[..reason.len().min(LONGEST_REASON)];
+    let text = cut(reason);
     Frame::Abort { len: text.len() }.encode(to);
     to.extend_from_slice(text);
 }

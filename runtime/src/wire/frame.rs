@@ -4,6 +4,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// A payload this short counts as part of its header: it needs no byte credit and no buffer.
 pub(crate) const TINY: usize = 32;
+/// The frame of an empty message. One of under 16 KiB has one byte more at most, beside its payload.
+pub(crate) const SHORTEST_MESSAGE: usize = 11;
 /// No frame is longer, with a tiny payload included.
 pub(crate) const LONGEST_FRAME: usize = 80;
 /// The longest piece of a put or get, and the longest eager message.
@@ -255,6 +257,20 @@ frames! {
 }
 
 impl Header {
+    /// Encodes a `Message` frame, and the commonest kind in one step.
+    #[inline(always)]
+    pub(crate) fn encode_message(self, to: &mut Vec<u8>) {
+        if self.space != Space::USER || self.confirm || self.len >= 1 << 14 {
+            return Frame::Message { header: self }.encode(to);
+        }
+        let (is_long, len) = (self.len >= 0x80, self.len as u64);
+        let varint = len & 0x7f | u64::from(is_long) << 7 | len >> 7 << 8;
+        let words = u128::from(varint) << 80 | u128::from(self.tag) << 16 | 1;
+        let end = to.len() + SHORTEST_MESSAGE + usize::from(is_long);
+        to.extend_from_slice(&words.to_le_bytes());
+        to.truncate(end);
+    }
+
     /// Decodes a whole and valid `Message` frame, which is cheaper than building a `Frame`.
     #[inline(always)]
     pub(crate) fn decode_message(bytes: &[u8]) -> Option<(Self, &[u8])> {
@@ -265,9 +281,25 @@ impl Header {
     /// The same for the commonest kind: the user's, unconfirmed, and with a tiny payload that is all there.
     #[inline(always)]
     pub(crate) fn decode_tiny(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (&[1, 0, tag @ .., len], rest) = bytes.split_first_chunk::<11>()? else { return None };
+        let (&[1, 0, tag @ .., len], rest) = bytes.split_first_chunk::<SHORTEST_MESSAGE>()? else {
+            return None;
+        };
         let header = Self { tag: u64::from_le_bytes(tag), len: len.into(), ..Self::default() };
         (header.len <= TINY.min(rest.len())).then_some((header, rest))
+    }
+
+    /// Decodes a `Message` frame that is the user's, unconfirmed and under 16 KiB, from its first two little-endian
+    /// words. Returns its tag, its payload's length, and its own.
+    #[inline(always)]
+    pub(crate) fn decode_short([first, second]: [u64; 2]) -> Option<(u64, usize, usize)> {
+        let (len, end) = match ((second >> 16) as u8, (second >> 24) as u8) {
+            (low @ ..0x80, _) => (usize::from(low), SHORTEST_MESSAGE),
+            (low, high @ ..0x80) => {
+                (usize::from(low & 0x7f) | usize::from(high) << 7, SHORTEST_MESSAGE + 1)
+            }
+            _ => return None,
+        };
+        (first as u16 == 1).then_some((first >> 16 | second << 48, len, end))
     }
 }
 

@@ -93,6 +93,21 @@ proptest! {
     }
 
     #[test]
+    fn the_short_ways_for_a_message_agree_with_the_long_way(frame in frame(), len in 0..20_000usize, tag in any::<u64>()) {
+        let of_frame = if let Frame::Message { header } = frame { Some(header) } else { None };
+        for header in of_frame.into_iter().chain([Header { tag, len, ..Header::default() }]) {
+            let mut bytes = Vec::new();
+            header.encode_message(&mut bytes);
+            prop_assert_eq!(&bytes, &encoded(Frame::Message { header }));
+            let is_short = header.space == Space::USER && !header.confirm && header.len < 16 << 10;
+            let expected = is_short.then_some((header.tag, header.len, bytes.len()));
+            bytes.resize(16, 0xff);
+            let words = [0, 1].map(|index| u64::from_le_bytes(bytes.as_chunks().0[index]));
+            prop_assert_eq!(Header::decode_short(words), expected);
+        }
+    }
+
+    #[test]
     fn senseless_frames_harm_only_their_endpoint(start in any::<u8>(), frames in prop::collection::vec(frame(), 0..12)) {
         let mut input = vec![start];
         for frame in frames {

@@ -115,6 +115,27 @@ fn a_writer_sleeps_on_a_full_ring_and_laps_it() {
 }
 
 #[test]
+fn bytes_that_are_taken_where_they_lie_are_whole_and_wake_the_writer() {
+    model(2, || {
+        let (mut a, mut b) = pair(None);
+        let (sent, mut got) = (pattern(sizes::RING), Vec::new());
+        let mut outbox = packed(&sent);
+        assert!(a.poll_write(&mut idle(), &mut outbox).is_pending());
+        let peer = thread::spawn(move || send(&mut a, outbox).map(|()| a));
+        while let Some(next) = b.peek().filter(|it| !it.is_empty()) {
+            let mut bytes = vec![0; next.len()];
+            next.read(0, &mut bytes);
+            b.consume(bytes.len());
+            got.extend(bytes);
+        }
+        // No read follows until the writer has finished.
+        let _a = peer.join().unwrap().unwrap();
+        assert_eq!(got, sent[..got.len()]);
+        expect(&mut b, &sent[got.len()..]);
+    });
+}
+
+#[test]
 fn a_reader_that_stops_spinning_misses_nothing() {
     model(3, || {
         let (mut a, mut b) = pair(None);

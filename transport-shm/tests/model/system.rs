@@ -4,6 +4,8 @@ pub mod sizes {
     pub const RING: usize = 128;
     pub const SPARE_RING: usize = 64;
     pub const LARGE_RECORD: usize = 1024;
+    pub const AWAITS_ROOM: usize = 0;
+    pub const BATCH: usize = 1024;
     pub const LEND_FROM: usize = 1024;
     pub const MAX_LENT: usize = 4096;
     pub const PIECE: usize = 2048;
@@ -30,6 +32,7 @@ pub mod memory {
 
     use loom::sync::atomic::AtomicU64;
     pub use loom::sync::atomic::fence;
+    use tagwire_runtime::transport::Peeked;
 
     pub type SharedWord = Arc<AtomicU64>;
 
@@ -52,6 +55,16 @@ pub mod memory {
 
         pub fn word(&self, offset: usize) -> SharedWord {
             self.0[offset / 8].clone()
+        }
+
+        pub fn prefetch(&self, _: usize, _: bool) {}
+
+        /// The bytes as they are now, in memory that is never freed.
+        pub fn view(&self, offset: usize, len: usize) -> Peeked<'_> {
+            let bytes = vec![0; len].leak();
+            // SAFETY: the copy fits.
+            unsafe { self.read(offset, bytes.as_mut_ptr(), len) };
+            Peeked::from(&*bytes)
         }
 
         pub unsafe fn read(&self, offset: usize, to: *mut u8, len: usize) {

@@ -24,8 +24,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tagwire_runtime::transport::{
-    Completion, DatagramPort, Inbox, Link, LinkCounters, Outbox, Properties, RemoteAddress, Span,
-    Work,
+    Completion, DatagramPort, Inbox, Link, LinkCounters, Outbox, Peeked, Properties, RemoteAddress,
+    Span, Work,
 };
 use tagwire_runtime::{Error, ErrorKind, Result};
 
@@ -302,6 +302,16 @@ impl Link for VerbsLink {
         self.parts.stream.receives.read(inbox);
         (self.delivered, self.just_read) = (true, self.polled);
         Poll::Ready(Ok(()))
+    }
+
+    /// A pass is due while there are unread bytes, and it posts their slots again.
+    fn peek(&mut self) -> Option<Peeked<'_>> {
+        self.parts.stream.receives.peek().map(Peeked::from)
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.parts.stream.receives.consume(count);
+        self.delivered = true;
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, outbox: &mut Outbox) -> Poll<Result<()>> {

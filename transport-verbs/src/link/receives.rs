@@ -131,14 +131,31 @@ impl Receives {
     #[inline]
     pub(super) fn read(&mut self, inbox: &mut Inbox<'_>) {
         let mut reach = self.reach(inbox);
-        while let Some((slot, unread)) = self.arrived.front_mut() {
-            // SAFETY: the slot's pool keeps it, and the device is done with it.
-            let message = unsafe { &*slot.entry(unread.end).bytes() };
-            let taken = inbox.put(&message[unread.start..][..unread.len().min(reach)]);
-            (unread.start, reach) = (unread.start + taken, reach - taken);
-            if unread.start < unread.end {
+        while let Some(unread) = self.peek() {
+            let (taken, left) = (inbox.put(&unread[..unread.len().min(reach)]), unread.len());
+            self.consume(taken);
+            reach -= taken;
+            // A slot is likely to start with a frame, which the runtime can then take where it lies.
+            if taken < left || inbox.chunk().len() == inbox.room() && left >= LONG {
                 break;
             }
+        }
+    }
+
+    /// The unread bytes of the oldest slot.
+    #[inline]
+    pub(super) fn peek(&self) -> Option<&[u8]> {
+        let (slot, unread) = self.arrived.front()?;
+        // SAFETY: the slot's pool keeps it, and the device is done with it.
+        Some(&unsafe { &*slot.entry(unread.end).bytes() }[unread.start..])
+    }
+
+    /// Uses up `count` of those.
+    #[inline]
+    pub(super) fn consume(&mut self, count: usize) {
+        let (slot, unread) = self.arrived.front_mut().expect("they were shown");
+        unread.start += count;
+        if unread.start >= unread.end {
             self.spent.push(*slot);
             self.arrived.pop_front();
         }

@@ -52,6 +52,7 @@ pub(crate) struct Parameters {
     pub(crate) name: String,
     pub(crate) eager_limit: usize,
     pub(crate) piece_len: usize,
+    pub(crate) batch_len: usize,
     pub(crate) placement: bool,
     /// The peer's limit.
     pub(crate) max_message_len: usize,
@@ -401,6 +402,27 @@ impl Connection {
         }
         self.arrivals.credit.spend(space, eager)?;
         Ok(self.arrivals.next_seq())
+    }
+
+    /// Whether the stream's next frame may be a message of the user's with `eager` bytes of credit, which is
+    /// taken without being read.
+    #[inline(always)]
+    pub(super) fn admits_directly(&self, eager: usize) -> bool {
+        self.lifecycle.is_open()
+            && !self.reader.is_in_mid_frame()
+            && self.reader.fault.is_none()
+            && self.arrivals.credit.covers_message(eager)
+    }
+
+    /// Counts such a message.
+    #[inline(always)]
+    pub(super) fn on_taken_directly(&mut self, eager: usize) {
+        self.arrivals.credit.spend_on_message(eager);
+        self.arrivals.next_seq();
+        self.arrivals.tally.taken += 1;
+        self.reader.last_payload_len = 0;
+        self.keepalive.heard = true;
+        self.keepalive.heard_payload |= eager > 0;
     }
 
     /// How many more of the user's messages the peer may send.

@@ -1,11 +1,15 @@
 //! Where a connection stands in its incoming stream of bytes, between two reads.
 
-use crate::memory::{Gather, Span};
+use crate::memory::{Gather, Peeked, Span};
 use crate::proto::event::Events;
 use crate::proto::ids::MessageId;
+use crate::proto::mailbox::{short_header, starts_run};
 use crate::proto::output::Piece;
-use crate::wire::frame::Status;
+use crate::wire::frame::{Header, SHORTEST_MESSAGE, Status};
 use crate::{Error, ErrorKind};
+
+/// So many tiny messages are read at a time. More would push one another out of the cache.
+const RUN: usize = 128;
 
 /// What a payload in the stream belongs to.
 #[derive(Clone, Copy)]
@@ -44,6 +48,34 @@ impl Reader {
     #[inline]
     pub(crate) fn is_in_mid_frame(&self) -> bool {
         self.payload.is_some() || !self.carry.is_empty()
+    }
+
+    /// How many bytes are missing of a short message whose header has come.
+    #[inline]
+    pub(crate) fn rest_of_message(&self) -> Option<usize> {
+        Header::decode_message(&self.carry).map(|(header, begun)| header.len - begun.len())
+    }
+
+    /// How much of the link's `next` bytes can be read without passing the end of the next frame, or of a run of tiny
+    /// messages. It is `None` unless that frame may be a short message.
+    pub(crate) fn within_frame(&self, next: Peeked<'_>) -> Option<usize> {
+        if self.payload.is_some() {
+            return None;
+        }
+        if !self.carry.is_empty() {
+            let header = SHORTEST_MESSAGE.saturating_sub(self.carry.len()).max(1);
+            return self
+                .rest_of_message()
+                .or((self.carry.len() <= SHORTEST_MESSAGE).then_some(header));
+        }
+        match short_header(next) {
+            // The messages of a run are likely to have one length.
+            Some((_, len, start)) if starts_run(len, next) => {
+                Some(next.len().min(RUN * (start + len)))
+            }
+            Some((_, len, start)) => Some(start + len),
+            None => (next.len() <= SHORTEST_MESSAGE).then_some(next.len()),
+        }
     }
 
     /// The peer's reason, if the stream has ended with one. No other fault is of its kind.

@@ -302,7 +302,7 @@ impl SendQueue {
     fn emit_eager(&mut self, lane: Lane, header: Header, output: &mut Output) {
         self.allowance(lane).spend(SendProtocol::Eager, header.len);
         output.counters.eager_sent += 1;
-        output.emit(Frame::Message { header });
+        header.encode_message(output.outbox.tail());
     }
 
     /// The lane of the next message and how it can leave, or `None` if there is none that has credit.

@@ -46,13 +46,18 @@ impl Window {
 
     #[inline(always)]
     fn spend(&mut self, units: u64, budget: &Budget) -> Result<()> {
-        let left = self.promised.checked_sub(units);
-        let left = left.ok_or_else(|| Error::protocol("a message without credit"))?;
-        if self.promised > self.floor {
-            budget.promised.subtract((self.promised - left.max(self.floor)) * self.cost);
+        if units > self.promised {
+            return Err(Error::protocol("a message without credit"));
         }
-        self.promised = left;
+        self.take(units, budget);
         Ok(())
+    }
+
+    /// `units` are promised.
+    #[inline(always)]
+    fn take(&mut self, units: u64, budget: &Budget) {
+        budget.promised.subtract(units.min(self.promised.saturating_sub(self.floor)) * self.cost);
+        self.promised -= units;
     }
 
     /// Returns the units granted, and sets `starved` if the worker's budget cut them.
@@ -183,6 +188,26 @@ impl Credit {
     #[inline(always)]
     pub(crate) fn messages_promised(&self) -> u64 {
         self.lanes[Lane::Messages as usize].headers.promised
+    }
+
+    /// Whether the sender has the credit for one of the user's messages with `eager` bytes.
+    #[inline(always)]
+    pub(crate) fn covers_message(&self, eager: usize) -> bool {
+        let lane = &self.lanes[Lane::Messages as usize];
+        lane.headers.promised > 0 && lane.bytes.promised >= eager as u64
+    }
+
+    /// Takes that credit.
+    #[inline(always)]
+    pub(crate) fn spend_on_message(&mut self, eager: usize) {
+        let lane = &mut self.lanes[Lane::Messages as usize];
+        let budget = &*lane.held.account.budget;
+        lane.headers.take(1, budget);
+        self.low |= lane.headers.is_low();
+        if eager > 0 {
+            lane.bytes.take(eager as u64, budget);
+            self.low |= lane.bytes.is_low();
+        }
     }
 
     /// Takes the credit for tiny messages, and holds it for the in-order queue.

@@ -18,6 +18,7 @@ use crate::wire::frame::{Header, Space, TINY};
 const KEPT_CAPACITY: usize = 8;
 
 /// A message that a receive has taken.
+#[derive(Default)]
 pub(crate) struct Delivery {
     pub(crate) header: Header,
     pub(crate) source: ConnectionId,
@@ -25,12 +26,12 @@ pub(crate) struct Delivery {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct ShortMessage {
+pub(super) struct ShortMessage {
     /// A longer payload waits in a queue beside this one, so that entries stay plain data.
     tiny: Tiny,
     tag: u64,
     pub(super) order: u64,
-    pub(crate) source: ConnectionId,
+    pub(super) source: ConnectionId,
     pub(super) len: u32,
 }
 
@@ -42,13 +43,13 @@ impl ShortMessage {
 
     /// `buffer` is the one that left the queue with it.
     #[inline(always)]
-    pub(crate) fn delivery(self, buffer: Option<Buffer>) -> Delivery {
-        let header = Header { tag: self.tag, len: self.len as usize, ..Header::default() };
-        let payload = match buffer {
-            Some(buffer) => Payload::Buffer(buffer),
-            None => Payload::Tiny(self.tiny),
-        };
-        Delivery { header, source: self.source, payload }
+    fn deliver(&self, buffer: Option<Buffer>, to: &mut Delivery) {
+        to.header = Header { tag: self.tag, len: self.len as usize, ..Header::default() };
+        to.source = self.source;
+        match buffer {
+            Some(buffer) => to.payload = Payload::Buffer(buffer),
+            None => *to.payload.tiny_mut() = self.tiny,
+        }
     }
 }
 
@@ -168,17 +169,20 @@ impl InOrder {
         }
     }
 
-    /// Takes the first message from `source`, which has one.
+    /// Takes the first message from `source`, which has one, and returns its order.
     #[inline(always)]
-    pub(super) fn pop(&mut self, source: ConnectionId) -> (ShortMessage, Option<Buffer>) {
+    pub(super) fn pop(&mut self, source: ConnectionId, to: &mut Delivery) -> u64 {
         let (queue, _) = &mut self.queues[source.index()];
-        let message = queue.messages.pop_front().expect("it has a message");
+        let message = queue.messages.front().expect("it has a message");
         let buffer = if message.len as usize > TINY { queue.buffers.pop_front() } else { None };
+        message.deliver(buffer, to);
+        let order = message.order;
+        queue.messages.pop_front();
         self.len -= 1;
         if queue.messages.is_empty() && queue.messages.capacity() > KEPT_CAPACITY {
             give_up_room(queue, &mut self.spare);
         }
-        (message, buffer)
+        order
     }
 }
 
@@ -209,13 +213,14 @@ mod tests {
                 let from = Some(sender(((order + step) % 8) as usize)).filter(|it| it.index() < 5);
                 let due =
                     waiting.iter().position(|&(_, source)| from.is_none_or(|it| it == source));
-                let found = queues.first(from).map(|it| it.source).map(|it| queues.pop(it).0);
-                assert_eq!(found.map(|it| (it.order, it.source)), due.map(|it| waiting.remove(it)));
+                let found = queues.first(from).map(|it| it.source);
+                let found = found.map(|it| (queues.pop(it, &mut Delivery::default()), it));
+                assert_eq!(found, due.map(|it| waiting.remove(it)));
             }
         }
         for (order, source) in waiting {
             assert_eq!(queues.first(None).map(|it| it.order), Some(order));
-            queues.pop(source);
+            queues.pop(source, &mut Delivery::default());
         }
         assert!(queues.is_empty());
         assert!(queues.queues.iter().all(|(it, _)| it.messages.capacity() <= KEPT_CAPACITY));

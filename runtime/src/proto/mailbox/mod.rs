@@ -5,6 +5,7 @@
 //! makes dropping a receive safe. A message holds credit exactly while it waits unmatched. Outside a
 //! call, the only unplaced messages are unwanted ones whose payload is still on its way.
 
+mod direct;
 mod ending;
 mod in_order;
 mod incoming;
@@ -16,8 +17,10 @@ use std::sync::Arc;
 
 use hashlink::LinkedHashSet;
 
-use self::in_order::InOrder;
-pub(crate) use self::in_order::{Delivery, ShortMessage};
+pub(crate) use self::direct::Wanted;
+pub(super) use self::direct::{short_header, starts_run};
+pub(crate) use self::in_order::Delivery;
+use self::in_order::{InOrder, ShortMessage};
 use self::incoming::{Body, Incoming};
 use self::payload::buffer_len;
 pub(crate) use self::payload::{Payload, Tiny};
@@ -29,7 +32,7 @@ use super::ids::{ConnectionId, MessageId, ReceiveId};
 use super::matching::{Label, Matcher, Pattern, Placement};
 use crate::memory::{Pool, Span};
 use crate::wire::frame::{FetchMode, Frame, Header, Seq, Space};
-use crate::{Buffer, Error, Result};
+use crate::{Error, Result};
 
 struct Receive {
     /// The caller's memory, unless the paired message is arriving in it.
@@ -242,11 +245,12 @@ impl Mailbox {
     #[inline(always)]
     pub(super) fn take_in_order(
         &mut self,
-        pattern: &Pattern,
+        Wanted { pattern, longest }: Wanted<'_>,
+        to: &mut Delivery,
         peers: &mut Peers,
-    ) -> Option<(ShortMessage, Option<Buffer>)> {
+    ) -> Option<()> {
         let first = self.in_order.first(pattern.source)?;
-        if !pattern.accepts(first.label()) {
+        if !pattern.accepts(first.label()) || first.len as usize > longest {
             return None;
         }
         let (order, source) = (first.order, first.source);
@@ -257,20 +261,21 @@ impl Mailbox {
         {
             return None;
         }
-        let (message, buffer) = self.in_order.pop(source);
-        let arrivals = &mut peers.connections[message.source].arrivals;
-        arrivals.credit.in_order().remove_message(buffer_len(message.len as usize));
+        self.in_order.pop(source, to);
+        let arrivals = &mut peers.connections[source].arrivals;
+        arrivals.credit.in_order().remove_message(buffer_len(to.header.len));
         arrivals.tally.present -= 1;
         arrivals.tally.taken += 1;
-        self.credit_returned(message.source, peers);
-        Some((message, buffer))
+        self.credit_returned(source, peers);
+        Some(())
     }
 
     /// Takes the earliest message that fits if it is whole: a receive that need not wait.
     #[inline(always)]
     pub(super) fn take_ready(&mut self, pattern: &Pattern, peers: &mut Peers) -> Option<Delivery> {
-        if let Some((message, buffer)) = self.take_in_order(pattern, peers) {
-            return Some(message.delivery(buffer));
+        let (wanted, mut delivery) = (Wanted { pattern, longest: usize::MAX }, Delivery::default());
+        if self.take_in_order(wanted, &mut delivery, peers).is_some() {
+            return Some(delivery);
         }
         let id = self.first_waiting(pattern, peers)?;
         self.matcher.messages[id].data.is_whole().then(|| {
@@ -408,13 +413,14 @@ impl Mailbox {
     }
 
     fn index_first(&mut self, source: ConnectionId, peers: &mut Peers) -> MessageId {
-        let (short, buffer) = self.in_order.pop(source);
-        let Delivery { header, payload, .. } = short.delivery(buffer);
+        let mut delivery = Delivery::default();
+        let order = self.in_order.pop(source, &mut delivery);
+        let Delivery { header, payload, .. } = delivery;
         let credit = &mut peers.connections[source].arrivals.credit;
         let hold = Some(credit.in_order().split_message(buffer_len(header.len)));
         // Nothing asks for the number of a message that is whole and unconfirmed.
         let message = Incoming { header, seq: Seq(0), body: Body::Whole(payload), hold };
-        let id = self.matcher.add_message(short.label(), short.order, message);
+        let id = self.matcher.add_message(label(source, &header), order, message);
         self.matcher.queue(id);
         id
     }

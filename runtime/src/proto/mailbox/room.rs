@@ -14,7 +14,8 @@ pub(crate) enum Room {
 }
 
 impl Room {
-    pub(super) fn len(&self) -> usize {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
         match self {
             Self::Buffer(buffer) => buffer.len(),
             Self::Region(span) => span.len(),

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use crate::proto::*;
-use crate::transport::{Completion, Gather, Span, Work};
+use crate::transport::{Completion, Gather, Peeked, Span, Work};
 use crate::wire::hello::Features;
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -58,6 +58,7 @@ impl Network {
                 name,
                 eager_limit: EAGER,
                 piece_len: 9000,
+                batch_len: 0,
                 placement,
                 max_message_len,
                 features,
@@ -184,6 +185,21 @@ impl Network {
         self.engine(end).feed(id, direct, &bytes[direct..]).unwrap();
         self.ends[end].scheduled = true;
         true
+    }
+
+    /// Shows an end up to `most` of those bytes where they lie. `take` returns how many it has used up.
+    pub fn peek(
+        &mut self,
+        end: usize,
+        most: usize,
+        take: impl FnOnce(&mut Engine, ConnectionId, Peeked<'_>) -> usize,
+    ) {
+        if self.is_running(end) {
+            let bytes: Vec<u8> = self.ends[end ^ 1].wire.iter().take(most).copied().collect();
+            let id = self.ends[end].id;
+            let used = take(self.engine(end), id, bytes[..].into());
+            self.ends[end ^ 1].wire.drain(..used);
+        }
     }
 
     /// Moves one placed payload to an end. Returns whether there was one.

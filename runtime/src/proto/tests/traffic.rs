@@ -16,6 +16,7 @@ fn len() -> impl Strategy<Value = usize> {
     prop_oneof![
         0..TINY + 3,
         1000..1050usize,
+        8190..8200usize,
         32_000..33_000usize,
         EAGER - 1..EAGER + 2,
         60_000..200_000usize
@@ -32,6 +33,8 @@ fn step() -> impl Strategy<Value = Step> {
             .prop_map(|(tag, capacity, any_source)| Step::Post { tag, capacity, any_source }),
         12 => (0..TAGS).prop_map(|tag| Step::Poll { tag }),
         12 => (0..TAGS).prop_map(|tag| Step::TakeReady { tag }),
+        24 => (0..TAGS, amount()).prop_map(|(tag, most)| Step::TakeDirect { tag, most }),
+        8 => amount().prop_map(|most| Step::FeedInPlace { most }),
         3 => (0..TAGS).prop_map(|tag| Step::Discard { tag }),
         8 => (0..TAGS).prop_map(|tag| Step::Cancel { tag }),
         4 => Just(Step::Flush),

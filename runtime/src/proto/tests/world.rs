@@ -22,6 +22,8 @@ pub enum Step {
     Post { tag: usize, capacity: Option<usize>, any_source: bool },
     Poll { tag: usize },
     TakeReady { tag: usize },
+    TakeDirect { tag: usize, most: usize },
+    FeedInPlace { most: usize },
     Discard { tag: usize },
     Cancel { tag: usize },
     Flush,
@@ -155,13 +157,31 @@ impl World {
             }
             Step::Post { .. } => {}
             Step::Poll { tag } => _ = self.take(end, tag),
-            Step::TakeReady { tag } | Step::Discard { tag }
+            Step::TakeReady { tag } | Step::TakeDirect { tag, .. } | Step::Discard { tag }
                 if self.receives[node][tag].is_some() => {}
             Step::TakeReady { tag } => {
                 let pattern = self.pattern(end, Space::USER, tag);
                 if let Some(delivery) = self.network.engine(end).take_ready(&pattern) {
                     self.check(end, tag, &delivery);
                 }
+            }
+            Step::TakeDirect { tag, most } => {
+                let (pattern, mut delivery) = (self.pattern(end, Space::USER, tag), None);
+                self.network.peek(end, most, |engine, id, bytes| {
+                    let (wanted, mut to) =
+                        (Wanted { pattern: &pattern, longest: most }, Delivery::default());
+                    let is_next = engine.has_none_for(&pattern);
+                    let used =
+                        is_next.then(|| engine.take_direct((id, bytes), wanted, &mut to)).flatten();
+                    delivery = used.map(|_| to);
+                    used.unwrap_or(0)
+                });
+                delivery.inspect(|delivery| self.check(end, tag, delivery));
+            }
+            Step::FeedInPlace { most } => {
+                network
+                    .peek(end, most, |engine, id, bytes| engine.feed_in_place(id, bytes).unwrap());
+                network.call(end, |_, _, _| ());
             }
             Step::Discard { tag } => {
                 let pattern = self.pattern(end, Space::USER, tag);

@@ -1,7 +1,10 @@
 //! One connection's link, and the passes that move bytes and work between it and the engine.
 //! Each step of a pass does a bounded amount.
 
-use std::io;
+mod ending;
+mod polling;
+mod sending;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -9,17 +12,17 @@ use std::task::{Context, Poll, Waker};
 
 use tokio::net::TcpStream;
 
-use super::farewell::{self, Farewell};
+pub(crate) use self::polling::Look;
+pub(crate) use self::sending::Sent;
 use super::mappings::{Copied, Mappings};
-use super::pace::{Pace, Patience};
+use super::pace::{BUSY_FROM, Pace};
 use super::pinning::pin_destination;
 use super::ready::LinkSignal;
 use crate::context::Resources;
-use crate::proto::{Connection, ConnectionId, Engine, Event};
+use crate::proto::{ConnectionId, Engine, Event};
 use crate::rails::Board;
-use crate::transport::{Completion, Inbox, Link, LinkCounters, Outbox, Work};
-use crate::wire::hello::Features;
-use crate::{Error, ErrorKind, RailState, Result, TransportInfo};
+use crate::transport::{Completion, Inbox, Link, LinkCounters, Work};
+use crate::{Error, Result, TransportInfo};
 
 /// No multiple of a page. On Zen 3 the kernel's copy is over ten times slower while its destination is
 /// 1 to 31 bytes further into a page than its source, and full reads of whole pages would stay so.
@@ -31,16 +34,6 @@ const LOOKAHEAD: usize = 128;
 const BYTES_PER_STEP: usize = 512 << 10;
 const MESSAGES_PER_STEP: usize = 1024;
 const CALLS_PER_STEP: usize = 256;
-/// A sending task writes by itself once this much waits.
-const WRITE_FROM: usize = 256 << 10;
-/// A shorter payload shares its cache lines with the next, so it always waits in the outbox.
-const UNBATCHED_FROM: usize = 512;
-/// An application that did this much since the last pass has probably been made to yield.
-const BUSY_FROM: u64 = 32;
-/// A future that polls the link lets other threads have the lock after this many tries.
-const POLLS_PER_LOCK: usize = 8;
-/// The most steps that collect what a dead peer left behind.
-const LAST_STEPS: usize = 1024;
 
 /// What the hello found out, and what else must outlast any one handle of an endpoint.
 pub(crate) struct EndpointInfo {
@@ -84,6 +77,8 @@ struct Batch {
     begun: bool,
     /// The operations that have waited since the last pass.
     queued: u32,
+    /// The bytes of those that have not been written.
+    bytes: usize,
     /// Whether the application has started anything since the last pass.
     active: bool,
     /// Whether a future has polled the link with success since then, and whether one has in vain.
@@ -112,9 +107,11 @@ pub(super) struct Slot {
     pub(super) abort_reason: Option<String>,
     /// Whether a read has failed, after which the stream may have a gap.
     unreadable: bool,
-    /// Whether the link took less than all of the outbox when it was last given that.
-    is_full: bool,
+    /// Whether a receive has taken a message from the link since a pass last found any.
+    takes_directly: bool,
     asleep: bool,
+    /// It is zero without coalescing.
+    batch_len: usize,
     batch: Batch,
     /// Whether the application last started several operations between two passes. If the first of those
     /// waited for its reply, they would go one by one.
@@ -127,7 +124,7 @@ pub(super) struct Slot {
 impl Slot {
     pub(super) fn new(
         context: Arc<Resources>,
-        link: Box<dyn Link>,
+        (link, batch_len): (Box<dyn Link>, usize),
         socket: Option<TcpStream>,
         signal: Arc<LinkSignal>,
     ) -> Self {
@@ -143,8 +140,9 @@ impl Slot {
             failure: None,
             abort_reason: None,
             unreadable: false,
-            is_full: false,
+            takes_directly: false,
             asleep: false,
+            batch_len: if context.config.coalesce() { batch_len } else { 0 },
             batch: Batch::default(),
             in_bursts: false,
             pace: Pace::new(context.config.spin()),
@@ -185,17 +183,6 @@ impl Slot {
         outcome.unwrap_or_else(|cause| Next::End(Some(self.on_failure(cause, engine, scratch))))
     }
 
-    /// Returns the cause to report. A peer's own reason says more than its link's end does.
-    #[cold]
-    fn on_failure(&mut self, cause: Error, engine: &mut Engine, scratch: &mut Vec<u8>) -> Error {
-        if self.abort_reason.is_some() {
-            return cause;
-        }
-        self.drain(engine, scratch);
-        let on_socket = || farewell::look_on_socket(&self.socket.as_ref()?.0);
-        engine.connection(self.id).reader.abort_reason().or_else(on_socket).unwrap_or(cause)
-    }
-
     #[inline]
     fn try_pass(&mut self, engine: &mut Engine, scratch: &mut Vec<u8>) -> Result<Next> {
         let connection = engine.connection(self.id);
@@ -206,16 +193,20 @@ impl Slot {
             self.in_bursts = queued > 0;
         }
 
-        let tally = &connection.arrivals.tally;
-        let read = match self.pace.pauses(tally.taken, tally.present) {
+        let (tally, link) = (&connection.arrivals.tally, &mut self.link);
+        let has_unread = || link.as_mut().and_then(|it| it.peek()).is_some_and(|it| !it.is_empty());
+        let read = match self.pace.pauses(tally.taken, tally.present, has_unread) {
             true => Progress::CutShort,
+            // One message wakes a receive that has run dry, and those after it take theirs where they lie.
+            false if self.takes_directly && self.read_peeked(engine, scratch) => Progress::CutShort,
             // Futures that read for themselves find the bytes in the cache, so they are left the rest.
-            false if polled => match self.read_once(engine, scratch, 1)? {
+            false if polled => match self.read_once(engine, scratch, SCRATCH_LEN, 1)? {
                 Some(_) => Progress::CutShort,
                 None => Progress::Idle,
             },
             false => self.read(engine, scratch)?,
         };
+        self.takes_directly &= read == Progress::Idle;
         let received = read.max(self.collect(engine)?).max(self.copy_mapped(engine)?);
         let step = received.max(self.write(engine)?);
         engine.check(self.id)?;
@@ -246,51 +237,15 @@ impl Slot {
         })
     }
 
-    /// Why the hello's socket has ended, if it has.
-    #[cold]
-    fn poll_socket(&mut self) -> Option<Error> {
-        let (socket, waker) = self.socket.as_ref()?;
-        let mut bytes = [0; farewell::ROOM];
-        let cause = loop {
-            let Poll::Ready(ready) = socket.poll_read_ready(&mut Context::from_waker(waker)) else {
-                return None;
-            };
-            match ready.and_then(|()| socket.try_read(&mut bytes)) {
-                Ok(0) => {
-                    let text = "the peer hung up without closing the endpoint";
-                    return Some(Error::new(ErrorKind::PeerLost, text));
-                }
-                Ok(len) => {
-                    let noise = || Error::protocol("bytes on the hello's socket after the hello");
-                    return Some(farewell::parse(&bytes[..len]).unwrap_or_else(noise));
-                }
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-                Err(cause) => break cause,
-            }
-        };
-        Some(
-            Error::new(ErrorKind::PeerLost, format!("the connection broke: {cause}"))
-                .caused_by(cause),
-        )
-    }
-
-    /// Takes in what the peer sent before the connection failed.
-    #[cold]
-    fn drain(&mut self, engine: &mut Engine, scratch: &mut Vec<u8>) {
-        self.link.iter_mut().for_each(|link| link.set_spinning(true));
-        for _ in 0..LAST_STEPS {
-            match [self.read(engine, scratch), self.collect(engine)] {
-                [Ok(read), Ok(collected)] if read.max(collected) > Progress::Idle => {}
-                _ => break,
-            }
-        }
-    }
-
     fn read(&mut self, engine: &mut Engine, scratch: &mut Vec<u8>) -> Result<Progress> {
         let enough = engine.connection(self.id).arrivals.tally.present + MESSAGES_PER_STEP;
         let mut total = 0;
         for _ in 0..CALLS_PER_STEP {
-            let Some(len) = self.read_once(engine, scratch, 1)? else {
+            let read = match self.read_in_place(engine)? {
+                0 => self.read_once(engine, scratch, SCRATCH_LEN, 1)?,
+                len => Some(len),
+            };
+            let Some(len) = read else {
                 return Ok(if total == 0 { Progress::Idle } else { Progress::Done });
             };
             total += len;
@@ -303,12 +258,26 @@ impl Slot {
         Ok(Progress::CutShort)
     }
 
-    /// Feeds the engine what the first of `tries` polls finds, and returns its length.
+    /// Feeds the engine the short messages that lie next in the link, and returns their length.
+    #[inline(always)]
+    fn read_in_place(&mut self, engine: &mut Engine) -> Result<usize> {
+        let Some(link) = self.link.as_mut().filter(|_| !self.unreadable) else { return Ok(0) };
+        let Some(next) = link.peek().filter(|it| !it.is_empty()) else { return Ok(0) };
+        let used = engine.feed_in_place(self.id, next).inspect_err(|_| self.unreadable = true)?;
+        if used > 0 {
+            link.consume(used);
+        }
+        Ok(used)
+    }
+
+    /// Feeds the engine what the first of `tries` polls finds, and returns its length. That is up to `reach` bytes
+    /// beside those that go straight to a payload's buffer.
     #[inline(always)]
     fn read_once(
         &mut self,
         engine: &mut Engine,
         scratch: &mut Vec<u8>,
+        reach: usize,
         tries: usize,
     ) -> Result<Option<usize>> {
         let Some(link) = self.link.as_mut().filter(|_| !self.unreadable) else { return Ok(None) };
@@ -316,7 +285,8 @@ impl Slot {
             scratch.resize(SCRATCH_LEN, 0);
         }
         let reader = &engine.connection(self.id).reader;
-        let reach = if reader.last_payload_len >= DIRECT_FROM { LOOKAHEAD } else { SCRATCH_LEN };
+        let reach =
+            if reader.last_payload_len >= DIRECT_FROM { LOOKAHEAD } else { SCRATCH_LEN }.min(reach);
         let (mut inbox, target_len) = match reader.target() {
             Some(target) => (Inbox::with_target(target, &mut scratch[..reach]), target.len()),
             None => (Inbox::new(&mut scratch[..reach]), 0),
@@ -388,7 +358,6 @@ impl Slot {
             let written =
                 link.poll_write(&mut Context::from_waker(&self.waker), &mut output.outbox)?;
             output.reclaim(events);
-            self.is_full = written.is_pending();
             total += before.saturating_sub(output.outbox.len());
             if written.is_pending() || !more {
                 if self.mappings.as_ref().is_some_and(|it| it.has_work()) {
@@ -403,123 +372,6 @@ impl Slot {
         Ok(Progress::CutShort)
     }
 
-    /// Adds the payload of a short message to the stream.
-    #[inline(always)]
-    pub(super) fn append(&mut self, outbox: &mut Outbox, payload: &[u8]) {
-        match &mut self.link {
-            Some(link) if payload.len() >= UNBATCHED_FROM && self.failure.is_none() => {
-                link.append(outbox, payload)
-            }
-            _ => outbox.extend(payload),
-        }
-    }
-
-    /// Gets an operation that the application has just started on its way.
-    #[inline]
-    pub(super) fn dispatch(&mut self, engine: &mut Engine) {
-        if !self.joins_batch(engine) {
-            self.write_now(engine);
-        }
-    }
-
-    /// The same for a message that is in the stream already and had nothing ahead of it, so that the engine has
-    /// nothing to add.
-    #[inline(always)]
-    pub(super) fn dispatch_alone(&mut self, engine: &mut Engine) {
-        if self.joins_batch(engine) {
-            return;
-        }
-        let (connection, events) = engine.split(self.id);
-        let output = &mut connection.output;
-        // Work is submitted before the outbox is written.
-        let Some(link) =
-            self.link.as_mut().filter(|_| self.failure.is_none() && output.work.is_empty())
-        else {
-            return self.write_now(engine);
-        };
-        let written = link.poll_write(&mut Context::from_waker(&self.waker), &mut output.outbox);
-        output.reclaim(events);
-        if let Poll::Ready(Err(cause)) = written {
-            self.fail(cause, engine);
-        }
-    }
-
-    /// Returns whether an operation waits for the next pass.
-    #[inline(always)]
-    fn joins_batch(&mut self, engine: &mut Engine) -> bool {
-        self.batch.active = true;
-        let joins = std::mem::replace(&mut self.batch.begun, true)
-            && self.context.config.coalesce()
-            && (self.is_full || engine.connection(self.id).output.outbox.len() < WRITE_FROM);
-        if joins {
-            self.batch.queued = self.batch.queued.saturating_add(1);
-            self.schedule(engine);
-        }
-        joins
-    }
-
-    pub(super) fn write_now(&mut self, engine: &mut Engine) {
-        if self.failure.is_none() {
-            match self.write(engine) {
-                Ok(Progress::CutShort) => self.schedule(engine),
-                // Only a pass flushes the link, which a close may be waiting for.
-                Ok(_) if engine.connection(self.id).wants_flush() => self.schedule(engine),
-                Ok(_) => {}
-                Err(cause) => self.fail(cause, engine),
-            }
-        }
-    }
-
-    /// Polls a spinning link for a future that would otherwise wait, which saves the trip through the
-    /// scheduler. Returns whether the future should look again.
-    ///
-    /// Futures poll until they find nothing. They go on beyond that if a reply is to be expected: one operation
-    /// has just left whole, and the application does not start them in bursts.
-    #[inline]
-    pub(super) fn busy_poll(
-        &mut self,
-        engine: &mut Engine,
-        scratch: &mut Vec<u8>,
-        patience: &mut Patience,
-    ) -> bool {
-        let expects_reply = self.batch.begun && self.batch.queued == 0 && !self.in_bursts;
-        if self.batch.found_nothing && !expects_reply
-            || patience.is_spent()
-            || !self.pace.allows_busy_poll()
-            || self.failure.is_some()
-            || !engine.connection(self.id).output.is_flushed()
-            || self.mappings.as_ref().is_some_and(|it| it.has_work())
-        {
-            return false;
-        }
-        let has_work = engine.connection(self.id).output.has_work_in_flight();
-        let tries = if expects_reply { POLLS_PER_LOCK } else { 1 };
-        let (rounds, tries) = if has_work { (tries, 1) } else { (1, tries) };
-        for _ in 0..rounds {
-            let mut step = self
-                .read_once(engine, scratch, tries)
-                .map(|len| len.map_or(Progress::Idle, |_| Progress::Done));
-            if has_work && matches!(step, Ok(Progress::Idle)) {
-                step = self.collect(engine);
-            }
-            match step {
-                Ok(Progress::Idle) => continue,
-                // What has come may be for another task, so only the rest of it is waited for.
-                Ok(_) if expects_reply => {
-                    self.batch.begun = engine.connection(self.id).reader.is_in_mid_frame();
-                }
-                Ok(_) => {}
-                Err(cause) => self.fail(cause, engine),
-            }
-            self.batch.received = true;
-            patience.spend(true);
-            return true;
-        }
-        self.batch.found_nothing = true;
-        patience.spend(false);
-        true
-    }
-
     /// Adds what the link has done since the last call to the connection's counters.
     pub(super) fn count_link(&mut self, engine: &mut Engine) {
         let Some(link) = &self.link else { return };
@@ -529,39 +381,5 @@ impl Slot {
         counters.link_operations += self.counted.operations.saturating_sub(before.operations);
         counters.rail_failures = self.counted.rail_failures;
         counters.bytes_resent = self.counted.bytes_resent;
-    }
-
-    /// Takes what the caller must drop or send, outside the lock, before it ends the connection.
-    pub(super) fn retire(&mut self, engine: &mut Engine) -> (impl Sized + use<>, Option<Farewell>) {
-        self.count_link(engine);
-        self.signal.retire();
-        (self.scheduled, self.pace) = (true, Pace::default());
-        let farewell = self.tell_abort_reason(engine.connection(self.id));
-        ((self.link.take(), self.socket.take(), self.mappings.take()), farewell)
-    }
-
-    /// The hello's socket is not encrypted, so the reason goes there only if the link is not either.
-    fn tell_abort_reason(&mut self, connection: &mut Connection) -> Option<Farewell> {
-        let understood = connection.parameters.features.has(Features::ABORT);
-        let reason = self.abort_reason.take().filter(|_| understood)?;
-        if let Some((socket, _)) = self.socket.as_ref().filter(|_| !self.context.config.encrypts())
-        {
-            farewell::tell_on_socket(socket, &reason);
-            return None;
-        }
-        if let Some(board) = &self.rails {
-            let mut notices = board.lock();
-            notices.abort_reason = Some(reason.clone());
-            // The drop of the rails sends the reason. They linger only if that might be stuck behind data and
-            // the peer can reach no memory through them. The counters have just refreshed the list.
-            let is_clear = notices.rails.iter().any(|it| it.state() == RailState::Standby);
-            if is_clear || notices.has_standby && !self.context.config.encrypts() {
-                return None;
-            }
-        }
-        let (output, signal) = (&mut connection.output, self.signal.clone());
-        let (link, may_linger) = (self.link.take()?, !output.is_with_link());
-        let socket = self.socket.take().map(|(socket, _)| socket);
-        Some(Farewell::new((link, socket), signal, &mut output.outbox, &reason, may_linger))
     }
 }

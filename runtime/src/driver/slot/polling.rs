@@ -1,0 +1,151 @@
+//! What a future does before it waits: it looks at the link itself, which saves the trip through the scheduler.
+
+use super::{Progress, SCRATCH_LEN, Slot};
+use crate::driver::pace::Patience;
+use crate::proto::{Delivery, Engine, Wanted};
+
+/// A future that polls the link lets other threads have the lock after this many tries.
+const POLLS_PER_LOCK: usize = 8;
+const PEEKS_PER_LOCK: usize = 64;
+
+/// How a receive's look for a short message has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Look {
+    Taken,
+    /// It should look again, after it has released the lock.
+    Again,
+    /// It should be posted.
+    Wait,
+}
+
+impl Slot {
+    /// Takes the message that is next in the link, as [`Engine::take_direct`] does, or that comes while this polls.
+    #[inline(never)]
+    pub(in crate::driver) fn take_direct(
+        &mut self,
+        engine: &mut Engine,
+        scratch: &mut Vec<u8>,
+        wanted: &Wanted<'_>,
+        to: &mut Delivery,
+        patience: &mut Patience,
+    ) -> Look {
+        let mut tries = None;
+        while let Some(link) = self.link.as_mut().filter(|_| !self.unreadable)
+            && let Some(bytes) = link.peek()
+        {
+            if !bytes.is_empty() {
+                let Some(len) = engine.take_direct((self.id, bytes), *wanted, to) else { break };
+                link.consume(len);
+                self.batch.begun &= !self.expects_reply();
+                (self.batch.received, self.takes_directly) = (true, true);
+                return Look::Taken;
+            }
+            tries = Some(match tries {
+                Some(0) => {
+                    self.batch.found_nothing = true;
+                    patience.spend(false);
+                    return Look::Again;
+                }
+                Some(left) => left - 1,
+                None if engine.connection(self.id).output.has_work_in_flight() => break,
+                None if !self.may_busy_poll(engine, patience) => return Look::Wait,
+                None if self.expects_reply() => PEEKS_PER_LOCK,
+                None => 0,
+            });
+        }
+        self.read_instead(engine, scratch, patience)
+    }
+
+    #[inline(never)]
+    fn read_instead(
+        &mut self,
+        engine: &mut Engine,
+        scratch: &mut Vec<u8>,
+        patience: &mut Patience,
+    ) -> Look {
+        if !patience.is_spent() && self.read_peeked(engine, scratch) {
+            patience.spend(true);
+            return Look::Again;
+        }
+        if self.busy_poll(engine, scratch, patience) { Look::Again } else { Look::Wait }
+    }
+
+    /// Reads no further than the end of the next message, if that is short and lies in the link. The one behind
+    /// it can then be taken directly. Returns whether it did.
+    pub(in crate::driver) fn read_peeked(
+        &mut self,
+        engine: &mut Engine,
+        scratch: &mut Vec<u8>,
+    ) -> bool {
+        let reader = &engine.connection(self.id).reader;
+        let link = self.link.as_mut().filter(|_| self.failure.is_none());
+        let Some(bytes) = link.and_then(|link| link.peek()).filter(|it| !it.is_empty()) else {
+            return false;
+        };
+        let Some(reach) = reader.within_frame(bytes) else { return false };
+        match self.read_once(engine, scratch, reach, 1) {
+            Ok(_) => (self.batch.received, self.takes_directly) = (true, true),
+            Err(cause) => self.fail(cause, engine),
+        }
+        // Only a pass answers what has been read.
+        self.schedule(engine);
+        true
+    }
+
+    /// Whether one operation has just left whole, and the application does not start them in bursts.
+    #[inline(always)]
+    fn expects_reply(&self) -> bool {
+        self.batch.begun && self.batch.queued == 0 && !self.in_bursts
+    }
+
+    /// Futures poll a spinning link until they find nothing. They go on beyond that if a reply is to be expected.
+    #[inline(always)]
+    fn may_busy_poll(&mut self, engine: &mut Engine, patience: &Patience) -> bool {
+        (!self.batch.found_nothing || self.expects_reply())
+            && !patience.is_spent()
+            && self.pace.allows_busy_poll()
+            && self.failure.is_none()
+            && engine.connection(self.id).output.is_flushed()
+            && !self.mappings.as_ref().is_some_and(|it| it.has_work())
+    }
+
+    /// Polls a spinning link for a future that would otherwise wait. Returns whether the future should look again.
+    #[inline]
+    pub(in crate::driver) fn busy_poll(
+        &mut self,
+        engine: &mut Engine,
+        scratch: &mut Vec<u8>,
+        patience: &mut Patience,
+    ) -> bool {
+        if !self.may_busy_poll(engine, patience) {
+            return false;
+        }
+        let expects_reply = self.expects_reply();
+        let has_work = engine.connection(self.id).output.has_work_in_flight();
+        let tries = if expects_reply { POLLS_PER_LOCK } else { 1 };
+        let (rounds, tries) = if has_work { (tries, 1) } else { (1, tries) };
+        for _ in 0..rounds {
+            let mut step = self
+                .read_once(engine, scratch, SCRATCH_LEN, tries)
+                .map(|len| len.map_or(Progress::Idle, |_| Progress::Done));
+            if has_work && matches!(step, Ok(Progress::Idle)) {
+                step = self.collect(engine);
+            }
+            match step {
+                Ok(Progress::Idle) => continue,
+                // What has come may be for another task, so only the rest of it is waited for.
+                Ok(_) if expects_reply => {
+                    self.batch.begun = engine.connection(self.id).reader.is_in_mid_frame();
+                }
+                Ok(_) => {}
+                Err(cause) => self.fail(cause, engine),
+            }
+            self.batch.received = true;
+            patience.spend(true);
+            return true;
+        }
+        self.batch.found_nothing = true;
+        patience.spend(false);
+        true
+    }
+}
