@@ -1,4 +1,4 @@
-//! What the machine can do with no library: half a round trip between two threads, each on a core of its own.
+//! What the machine can do with no library: an atomic, or half a round trip between two threads, each on a core of its own.
 //!
 //! It prints microseconds, for each floor that is named or else for all. `scripts/peers` shows them beside its rows.
 
@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -15,10 +15,11 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 type Floor = fn() -> Result<f64>;
 
-const FLOORS: [(&str, Floor); 6] = [
+const FLOORS: [(&str, Floor); 7] = [
     ("ring_8", || ring(8)),
     ("ring_256", || ring(256)),
     ("ring_4k", || ring(4096)),
+    ("timed_add", timed_add),
     ("eventfd", eventfds),
     ("tcp_sleep", || tcp(true)),
     ("tcp_spin", || tcp(false)),
@@ -72,6 +73,18 @@ fn ring(len: usize) -> Result<f64> {
         }
         Ok(())
     })
+}
+
+/// One fetch-add between two readings of the clock, as the command times it.
+fn timed_add() -> Result<f64> {
+    const COUNT: u32 = 2_000_000;
+    let word = AtomicU64::new(0);
+    let time = |_| {
+        let start = Instant::now();
+        std::hint::black_box(&word).fetch_add(1, SeqCst);
+        start.elapsed().as_secs_f64()
+    };
+    Ok((0..COUNT).map(time).sum::<f64>() * 1e6 / f64::from(COUNT))
 }
 
 /// A call that sleeps in `epoll_wait` until `source` is readable.

@@ -9,15 +9,13 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::initiator::LoadGenerator;
-use super::job::Job;
+use super::job::{BORROWED_UP_TO, Job};
 use super::pacer::Pacer;
 use super::wire::{TO_INITIATOR, TO_RESPONDER, pack, unexpected_message, unpack};
 use crate::failure::Result;
 
 const ACK_REQUEST: u8 = 0;
 const END: u8 = 1;
-/// A payload up to this long is sent as borrowed bytes, since sharing it would cost more than its copy.
-const BORROWED_UP_TO: usize = 512;
 
 /// A control message. It shares the tag of the data so that it stays in order with it, and the
 /// responder recognises it by its length, which is never `size`.

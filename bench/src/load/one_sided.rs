@@ -14,7 +14,7 @@ use tagwire::{Access, Key, Region};
 use tokio::task::coop;
 
 use super::initiator::LoadGenerator;
-use super::job::Job;
+use super::job::{BORROWED_UP_TO, Job};
 use super::pacer::Pacer;
 use super::wire::{TO_INITIATOR, TO_RESPONDER, pack, unexpected_message, unpack};
 use crate::failure::Result;
@@ -32,7 +32,7 @@ pub(super) struct OneSidedLoad<'a> {
 /// This side's memory.
 enum LocalMemory {
     Source(Bytes),
-    Destination(Region),
+    Borrowed(Region),
     None,
 }
 
@@ -40,12 +40,12 @@ impl<'a> OneSidedLoad<'a> {
     pub(super) async fn new(job: &'a Job) -> Result<Self> {
         let local = match job.plan.test.operation() {
             _ if job.plan.verify => LocalMemory::None,
-            OperationKind::Put => LocalMemory::Source(job.buffer(job.size()).await?.into()),
-            OperationKind::Get => {
+            OperationKind::Put if job.size() > BORROWED_UP_TO => {
+                LocalMemory::Source(job.buffer(job.size()).await?.into())
+            }
+            OperationKind::Put | OperationKind::Get => {
                 let buffer = job.buffer(job.size().max(1)).await?;
-                LocalMemory::Destination(
-                    job.connection.worker.expose(buffer, Access::empty()).await?,
-                )
+                LocalMemory::Borrowed(job.connection.worker.expose(buffer, Access::empty()).await?)
             }
             _ => LocalMemory::None,
         };
@@ -143,7 +143,12 @@ impl LoadGenerator for OneSidedLoad<'_> {
             LocalMemory::Source(data) => {
                 self.repeat(pacer, || endpoint.put(key, 0, data.clone())).await
             }
-            LocalMemory::Destination(region) => {
+            LocalMemory::Borrowed(region)
+                if self.job.plan.test.operation() == OperationKind::Put =>
+            {
+                self.repeat(pacer, || endpoint.put_from(key, 0, region, 0..size)).await
+            }
+            LocalMemory::Borrowed(region) => {
                 self.repeat(pacer, || endpoint.get_into(key, 0, region, 0..size)).await
             }
             LocalMemory::None if self.job.plan.options.compare_swap => {

@@ -6,6 +6,7 @@
 use self::sealed::Token;
 use super::operation::Operation;
 use super::turns;
+use crate::memory::Effect;
 use crate::proto::{Action, Blocks, RmaRequest, apply_atomic};
 use crate::wire::frame::{Atomic, AtomicOp};
 use crate::{Access, Endpoint, Error, ErrorKind, Key, Result};
@@ -105,7 +106,7 @@ impl Endpoint {
             value: value.widen(Token),
             expected: expected.map_or(0, |word| word.widen(Token)),
         };
-        let applied = self.at_once(key, size, |data, counters| {
+        let applied = self.at_once(key, Effect::Atomic, size, |data, counters| {
             counters.atomics += 1;
             apply_atomic(data, offset, atomic).expect("the word is aligned")
         });

@@ -1,5 +1,6 @@
 //! Which regions are mapped by the peers on this host, and the short way for an access to one.
 
+use std::future::poll_fn;
 use std::ops::Range;
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use super::blocking::off_executor;
 use super::operation::Scope;
 use super::turns;
 use crate::context::Resources;
-use crate::memory::{Quota, Share, Span, StandIn};
+use crate::memory::{Effect, Quota, Share, Span, StandIn};
 use crate::wire::frame::Status;
 use crate::wire::key::KeyFields;
 use crate::{Access, Counters, Endpoint, Fallback, Key, Result};
@@ -96,7 +97,7 @@ impl Endpoint {
         len: usize,
         write: impl FnOnce(&Span),
     ) -> Option<Option<()>> {
-        self.at_once(key, len, |data, counters| {
+        self.at_once(key, Effect::Copy, len, |data, counters| {
             counters.puts += 1;
             counters.bytes_put += len as u64;
             write(data);
@@ -111,7 +112,7 @@ impl Endpoint {
         to: &Span,
         range: Range<usize>,
     ) -> Option<Option<()>> {
-        self.at_once(key, range.len(), |data, counters| {
+        self.at_once(key, Effect::Copy, range.len(), |data, counters| {
             counters.gets += 1;
             counters.bytes_got += range.len() as u64;
             to.copy_from(range.start, data, offset..offset + range.len());
@@ -119,10 +120,10 @@ impl Endpoint {
     }
 
     /// Lets other tasks have their turns, so that the driver notices a peer's death.
-    #[inline]
-    pub(super) async fn done_at_once(&self, outcome: Option<()>) -> Result<()> {
-        turns::charged().await;
-        outcome.ok_or_else(|| self.blame(Status::Revoked.outcome(0).expect_err("it is a refusal")))
+    #[inline(always)]
+    pub(super) fn done_at_once(&self, outcome: Option<()>) -> impl Future<Output = Result<()>> {
+        let refusal = || self.blame(Status::Revoked.outcome(0).expect_err("it is a refusal"));
+        poll_fn(move |cx| turns::poll_charge(cx).map(|()| outcome.ok_or_else(refusal)))
     }
 
     /// Makes an access of `len` bytes here and now, if the region is mapped and the endpoint is open. The
@@ -131,6 +132,7 @@ impl Endpoint {
     pub(super) fn at_once<T>(
         &self,
         key: &Key,
+        effect: Effect,
         len: usize,
         access: impl FnOnce(&Span, &mut Counters) -> T,
     ) -> Option<Option<T>> {
@@ -138,6 +140,6 @@ impl Endpoint {
             return None;
         }
         turns::count_short(len);
-        self.shared().with(|core| core.access_mapped(self.0.id, key, access))
+        self.shared().with(|core| core.access_mapped(self.0.id, key, effect, access))
     }
 }

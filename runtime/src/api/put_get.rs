@@ -43,8 +43,9 @@ impl Endpoint {
         if let Some(outcome) = self.put_at_once(key, data.len(), |to| to.write(offset, &data)) {
             return self.done_at_once(outcome).await;
         }
-        let request = RmaRequest { place, action: Action::Put(data.into()) };
-        self.access_one(key, None, request).await.map(drop)
+        let put =
+            self.access_one(key, None, RmaRequest { place, action: Action::Put(data.into()) });
+        put.await.map(drop)
     }
 
     /// Reads `len` bytes at `offset` from the peer's region.
@@ -90,12 +91,18 @@ impl Endpoint {
         range: Range<usize>,
     ) -> Result<()> {
         let place = self.place(key, offset, local.check_range(&range)?, Access::WRITE)?;
-        let write = |to: &Span| to.copy_from(offset, &local.span, range.clone());
-        if let Some(outcome) = self.put_at_once(key, range.len(), write) {
+        let done = self
+            .put_at_once(key, range.len(), |to| to.copy_from(offset, &local.span, range.clone()));
+        if let Some(outcome) = done {
             return self.done_at_once(outcome).await;
         }
-        let request = RmaRequest { place, action: Action::Put(local.slice(range)?) };
-        self.access_one(key, Some(local.key().0.region), request).await.map(drop)
+        let source = Some(local.key().0.region);
+        let put = self.access_one(
+            key,
+            source,
+            RmaRequest { place, action: Action::Put(local.slice(range)?) },
+        );
+        put.await.map(drop)
     }
 
     /// Like [`get`](Self::get), into `range` of a local region.
@@ -118,8 +125,12 @@ impl Endpoint {
         if let Some(outcome) = self.get_at_once(key, offset, &local.span, range.clone()) {
             return self.done_at_once(outcome).await;
         }
-        let request = RmaRequest { place, action: Action::Get(local.slice(range)?) };
-        self.access_one(key, None, request).await.map(drop)
+        let get = self.access_one(
+            key,
+            None,
+            RmaRequest { place, action: Action::Get(local.slice(range)?) },
+        );
+        get.await.map(drop)
     }
 
     /// Puts `data`, and sends `notice` with `tag` once the data is visible at the peer.

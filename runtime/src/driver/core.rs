@@ -13,7 +13,7 @@ use super::ready::{LinkSignal, ReadyList};
 use super::slot::{Look, Next, Sent, Slot};
 use super::waiters::Waiters;
 use crate::context::{Claimant, Resources, WorkerId};
-use crate::memory::{Pool, Span};
+use crate::memory::{Effect, Pool, Span};
 use crate::proto::locks::{Answer, Claim, Claims};
 use crate::proto::{
     Connection, ConnectionId, Delivery, Engine, Event, Events, Garbage, Id, LockRequest, OpId,
@@ -99,12 +99,17 @@ impl<H> Core<H> {
         &mut self,
         id: ConnectionId,
         key: &Key,
+        effect: Effect,
         access: impl FnOnce(&Span, &mut Counters) -> T,
     ) -> Option<Option<T>> {
         let connection = self.engine.connection(id);
         let mappings = driven(&mut self.connections, id).slot.mappings.as_mut();
         let mappings = mappings.filter(|_| connection.may_use_mappings())?;
-        mappings.with(key, |it| it.access(|data| access(data, &mut connection.output.counters)))
+        Some(
+            mappings
+                .open(key)?
+                .access(effect, |data| access(data, &mut connection.output.counters)),
+        )
     }
 
     /// The start of the region that `key` opens, unless puts and gets to it travel as frames.

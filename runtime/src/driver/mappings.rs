@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 use std::io;
 
 use foldhash::{HashMap, HashSet};
+use slab::Slab;
 
-use crate::memory::{MappedPages, Quota, Share, Terms};
+use crate::memory::{Effect, MappedPages, Quota, Share, Terms};
 use crate::transport::{RemoteAddress, Span, Work};
 use crate::wire::frame::{RegionId, Status};
 use crate::{Access, Key};
@@ -30,10 +31,16 @@ pub(crate) struct MappedRegion {
 }
 
 impl MappedRegion {
+    /// Comparing the words one by one keeps them in registers.
+    #[inline(always)]
+    fn has_terms_of(&self, key: &Key) -> bool {
+        self.terms.iter().zip(key.0.terms()).all(|(&ours, its)| ours == its)
+    }
+
     /// As [`MappedPages::access`].
-    #[inline]
-    pub(crate) fn access<T>(&self, access: impl FnOnce(&Span) -> T) -> Option<T> {
-        let outcome = self.pages.access(access);
+    #[inline(always)]
+    pub(crate) fn access<T>(&self, effect: Effect, access: impl FnOnce(&Span) -> T) -> Option<T> {
+        let outcome = self.pages.access(effect, access);
         if self.resident.is_none() {
             self.pages.evict();
         }
@@ -43,7 +50,10 @@ impl MappedRegion {
 
 #[derive(Default)]
 pub(super) struct Mappings {
-    regions: HashMap<RegionId, MappedRegion>,
+    regions: Slab<MappedRegion>,
+    places: HashMap<RegionId, usize>,
+    /// The place of the region that was used last, which spares the next access its lookup.
+    latest: usize,
     /// How many regions were left when the revoked ones were last unmapped.
     kept: usize,
     /// Whether the system keeps this process from the peer's descriptors.
@@ -53,31 +63,28 @@ pub(super) struct Mappings {
 }
 
 impl Mappings {
-    /// Has `work` use the region that `key` opens, which is mapped on first use.
+    /// The region that `key` opens, which is mapped on first use.
     #[inline(always)]
-    pub(super) fn with<T>(
-        &mut self,
-        key: &Key,
-        work: impl FnOnce(&MappedRegion) -> T,
-    ) -> Option<T> {
-        let region = match self.regions.get_mut(&key.0.region) {
-            Some(region) => region,
-            None => self.map(key)?,
-        };
-        // Comparing the words one by one keeps them in registers.
-        let has_terms = region.terms.iter().zip(key.0.terms()).all(|(&ours, its)| ours == its);
-        if !has_terms || !region.pages.is_open() {
-            return None;
+    pub(super) fn open(&mut self, key: &Key) -> Option<&MappedRegion> {
+        if !self.regions.get(self.latest).is_some_and(|it| it.has_terms_of(key)) {
+            self.latest = self.find(key)?;
         }
+        let region = self.regions.get_mut(self.latest).filter(|it| it.pages.is_open())?;
         if region.resident.is_none() {
             let was_asked = key.access().contains(Access::MAPPED);
             region.resident = RESIDENT.take(if was_asked { 0 } else { key.len() }, RESIDENT_UP_TO);
         }
-        Some(work(region))
+        Some(region)
+    }
+
+    #[inline(never)]
+    fn find(&mut self, key: &Key) -> Option<usize> {
+        let place = self.places.get(&key.0.region).copied().or_else(|| self.map(key))?;
+        self.regions[place].has_terms_of(key).then_some(place)
     }
 
     #[cold]
-    fn map(&mut self, key: &Key) -> Option<&mut MappedRegion> {
+    fn map(&mut self, key: &Key) -> Option<usize> {
         let location =
             key.location().filter(|_| !self.denied && !self.failed.contains(&key.0.region))?;
         let (terms, writable) = (key.0.terms(), key.access().contains(Access::WRITE));
@@ -96,18 +103,17 @@ impl Mappings {
         let pages = pages.ok()?;
         if self.regions.len() >= 2 * self.kept {
             self.regions.retain(|_, region| region.pages.is_open());
+            self.places.retain(|_, &mut place| self.regions.contains(place));
             self.kept = self.regions.len();
         }
-        Some(self.regions.entry(key.0.region).or_insert(MappedRegion {
-            terms,
-            pages,
-            resident: None,
-        }))
+        let place = self.regions.insert(MappedRegion { terms, pages, resident: None });
+        self.places.insert(key.0.region, place);
+        Some(place)
     }
 
     /// The start of the region, for the work that [`submit`](Self::submit) takes.
     pub(super) fn resolve(&mut self, key: &Key) -> Option<RemoteAddress> {
-        self.with(key, |_| RemoteAddress::new(0, key.0.region.0))
+        self.open(key).map(|_| RemoteAddress::new(0, key.0.region.0))
     }
 
     /// Queues a write or a read.
@@ -126,8 +132,9 @@ impl Mappings {
         let row = self.work.iter().take_while(|(each, _)| *each == id).map(|(_, work)| work);
         let (count, len) =
             row.clone().fold((0, 0), |(count, len), it| (count + 1, len + parts(it).0.len()));
-        let region = self.regions.get(&RegionId(region)).filter(|it| it.pages.is_open());
-        let copied = region.and_then(|region| region.access(|data| copy(data, row)));
+        let region = self.places.get(&RegionId(region)).map(|&place| &self.regions[place]);
+        let region = region.filter(|it| it.pages.is_open());
+        let copied = region.and_then(|region| region.access(Effect::Copy, |data| copy(data, row)));
         self.work.drain(..count);
         let status = if copied.is_some() { Status::Ok } else { Status::Revoked };
         Some(Copied { id, count, len, status })

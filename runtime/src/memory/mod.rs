@@ -32,7 +32,7 @@ pub use outbox::Outbox;
 pub use peeked::Peeked;
 pub(crate) use pool::Pool;
 pub(crate) use quota::{Quota, Share};
-pub(crate) use shared::{Location, MappedPages, SharedPages, Terms};
+pub(crate) use shared::{Effect, Location, MappedPages, SharedPages, Terms};
 pub use span::Span;
 pub(crate) use stand_in::StandIn;
 

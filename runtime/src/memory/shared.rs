@@ -13,7 +13,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicU64, compiler_fence, fence};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
@@ -155,6 +155,14 @@ impl Drop for SharedPages {
     }
 }
 
+/// What an access does to the pages.
+#[derive(Clone, Copy)]
+pub(crate) enum Effect {
+    Copy,
+    /// One sequentially consistent read-modify-write.
+    Atomic,
+}
+
 /// A peer's side.
 pub(crate) struct MappedPages {
     data: Span,
@@ -204,11 +212,15 @@ impl MappedPages {
     }
 
     /// Returns `None` if the pages were closed before `access` was over. It may have had any effect then.
-    #[inline]
-    pub(crate) fn access<T>(&self, access: impl FnOnce(&Span) -> T) -> Option<T> {
+    #[inline(always)]
+    pub(crate) fn access<T>(&self, effect: Effect, access: impl FnOnce(&Span) -> T) -> Option<T> {
         let outcome = access(&self.data);
         // With the fence in `close`, either the owner sees the access or this side sees the end.
-        fence(SeqCst);
+        match effect {
+            // There, the operation has been a full fence.
+            Effect::Atomic if cfg!(target_arch = "x86_64") => compiler_fence(SeqCst),
+            _ => fence(SeqCst),
+        }
         self.is_open().then_some(outcome)
     }
 }
@@ -244,7 +256,7 @@ mod tests {
         let pages = SharedPages::new(1 << 20, TERMS).unwrap();
         pages.commit(0..1 << 20).unwrap();
         let mapped = MappedPages::open(pages.location(), 1 << 20, TERMS, true).unwrap();
-        assert_eq!(mapped.access(|data| data.write(7, b"x")), Some(()));
+        assert_eq!(mapped.access(Effect::Copy, |data| data.write(7, b"x")), Some(()));
         let mut byte = [0];
         pages.span().read(7, &mut byte);
         assert_eq!(&byte, b"x");
@@ -254,7 +266,7 @@ mod tests {
             drop(pages);
             data.write(7, b"y");
         };
-        assert_eq!(mapped.access(late), None);
+        assert_eq!(mapped.access(Effect::Copy, late), None);
         assert!(file.metadata().unwrap().blocks() * 512 <= 2 * rustix::param::page_size() as u64);
     }
 }

@@ -120,6 +120,35 @@ impl InOrder {
         self.len += 1;
     }
 
+    /// Adds tiny messages, each with its order, and returns their number.
+    #[inline(always)]
+    pub(super) fn push_tiny<'a>(
+        &mut self,
+        source: ConnectionId,
+        run: impl Iterator<Item = (u64, Header, &'a [u8; TINY])>,
+    ) -> u64 {
+        let (mut run, before) = (run.peekable(), self.len);
+        while let Some(&(order, ..)) = run.peek() {
+            self.prepare(source, order);
+            let messages = &mut self.queues[source.index()].0.messages;
+            messages.reserve(1);
+            let had = messages.len();
+            for (order, Header { tag, len, .. }, tiny) in
+                run.by_ref().take(messages.capacity() - had)
+            {
+                messages.push_back(ShortMessage {
+                    tiny: Tiny(*tiny),
+                    tag,
+                    order,
+                    source,
+                    len: len as u32,
+                });
+            }
+            self.len += messages.len() - had;
+        }
+        (self.len - before) as u64
+    }
+
     /// Lists a sender, and gives its queue the spare room if it has outgrown what it keeps.
     #[inline(never)]
     fn prepare(&mut self, source: ConnectionId, order: u64) {

@@ -93,15 +93,17 @@ impl Mailbox {
     ) -> Result<Option<&'a [u8]>> {
         let connection = &mut peers.connections[source];
         let most = if self.tentative.is_empty() { connection.messages_allowed() } else { 0 };
-        let (mut count, mut total) = (0, 0);
-        while count < most
-            && let Some((header, rest)) = Header::decode_tiny(bytes)
-            && self.matcher.first_receive(label(source, &header)).is_none()
-        {
-            let payload = Payload::Tiny(Tiny::new(rest, header.len));
-            self.in_order.push(source, self.matcher.next_order(), header, payload);
-            (count, total, bytes) = (count + 1, total + header.len, &rest[header.len..]);
-        }
+        let (matcher, mut total) = (&mut self.matcher, 0);
+        let next = || {
+            // Copying a fixed length is faster, so the last few of a read go the long way.
+            let (header, rest) = Header::decode_tiny(bytes)?;
+            let tiny = rest.first_chunk()?;
+            matcher.first_receive(label(source, &header)).is_none().then(|| {
+                (total, bytes) = (total + header.len, &rest[header.len..]);
+                (matcher.next_order(), header, tiny)
+            })
+        };
+        let count = self.in_order.push_tiny(source, std::iter::from_fn(next).take(most as usize));
         if count == 0 {
             return Ok(None);
         }
