@@ -2,6 +2,7 @@
 
 use std::alloc::{self, Layout};
 use std::any::{Any, TypeId};
+use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
@@ -11,10 +12,14 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use super::free_list::FreeList;
 use super::headroom::Reservation;
 use super::mapping::Mapping;
-use super::thread_cache;
+use super::thread_cache::{self, ThreadCache};
 use crate::Result;
 
 pub(crate) const CACHE_LINE: usize = 64;
+
+thread_local! {
+    static CACHE: RefCell<ThreadCache<Arc<Block>>> = const { RefCell::new(ThreadCache::new()) };
+}
 
 /// Keeps memory pinned until it is dropped.
 pub type Pinned = Box<dyn Any + Send + Sync>;
@@ -137,7 +142,7 @@ impl Drop for Lease {
         // SAFETY: the field is not used again.
         let block = unsafe { ManuallyDrop::take(&mut self.0) };
         if is_alone
-            && let Some(block) = thread_cache::push(block)
+            && let Some(block) = block.offer_to_thread()
             && let Some(home) = block.home.upgrade()
         {
             home.push(block.len(), block);
@@ -160,6 +165,29 @@ impl Block {
             pin_was_asked: AtomicBool::new(false),
         };
         Self { backing: Arc::new(backing), home, extent, whole: None }
+    }
+
+    /// A block of the class for `len` that this thread has kept, from any worker's pool.
+    #[inline]
+    pub(super) fn cached(len: usize) -> Option<Arc<Self>> {
+        CACHE.try_with(|cache| cache.borrow_mut().pop(len)).ok()?
+    }
+
+    /// Whether a thread may keep it. One that is pinned would keep its device open.
+    #[inline]
+    pub(super) fn is_short_and_plain(&self) -> bool {
+        self.len() <= thread_cache::LONGEST && self.whole.is_none() && self.backing.lacks_pin()
+    }
+
+    /// Has this thread keep a block that has no other owner, or else hands it back.
+    #[inline]
+    fn offer_to_thread(self: Arc<Self>) -> Option<Arc<Self>> {
+        let (size, is_fit, mut block) = (self.len(), self.is_short_and_plain(), Some(self));
+        if is_fit {
+            // A thread that is exiting has no cache.
+            let _ = CACHE.try_with(|cache| cache.borrow_mut().push(size, &mut block));
+        }
+        block
     }
 
     /// Allocates `len` zeroed bytes on the heap.

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::block::{Lease, Whole};
 use super::free_list::class;
-use super::{Block, Span, thread_cache};
+use super::{Block, Span};
 use crate::{Error, ErrorKind};
 
 /// Owned memory of a fixed length, which devices can use without a copy.
@@ -125,7 +125,7 @@ impl Buffer {
     /// Whether a thread may keep it for another message.
     #[inline]
     pub(crate) fn is_short_and_plain(&self) -> bool {
-        thread_cache::may_keep(&self.block)
+        self.block.is_short_and_plain()
     }
 
     /// Gives it a length of `len`, if the pool would choose a block like its own for that. Returns whether it did.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use super::free_list::{FreeList, IDLE_LIMIT, class};
 use super::headroom::Reservation;
 use super::mapping::{HUGE_PAGE, Mapping};
-use super::{Block, Buffer, thread_cache};
+use super::{Block, Buffer};
 use crate::{Error, ErrorKind, Result};
 
 const MAP_FROM: usize = 32 << 10;
@@ -38,7 +38,7 @@ impl Pool {
     /// pool, so it is not to be pinned for a device.
     #[inline]
     pub(crate) fn take_for_copy(&self, len: usize) -> Result<Buffer> {
-        thread_cache::pop(len).map_or_else(|| self.take(len), |it| Ok(Buffer::new(it, len)))
+        Block::cached(len).map_or_else(|| self.take(len), |it| Ok(Buffer::new(it, len)))
     }
 
     /// A buffer that may hold an earlier user's bytes. The caller overwrites all of it.
@@ -123,5 +123,20 @@ mod tests {
             let address = first.take(len).unwrap().as_ptr();
             assert_eq!(second.take(len).unwrap().as_ptr() == address, shared);
         }
+    }
+
+    #[test]
+    fn a_thread_keeps_a_bounded_number_of_blocks_and_none_that_is_pinned_or_adopted() {
+        let pool = Pool::default();
+        drop(Vec::from_iter((0..1000).map(|_| pool.take(1000).unwrap())));
+        assert_eq!(std::iter::from_fn(|| Block::cached(1000)).count(), 204);
+
+        let pinned = pool.take(2000).unwrap();
+        pinned.block().backing.pin(1, |_| Ok(vec![Box::new(())])).unwrap();
+        drop((pinned, Buffer::from(vec![0; 2048])));
+        assert!(Block::cached(2000).is_none());
+
+        Buffer::from(vec![0; 9]).into_vec();
+        assert!(Block::cached(40).is_none());
     }
 }

@@ -3,11 +3,12 @@
 use super::connection::{Connection, Destination, PartialPayload};
 use super::event::{Event, LockRequest};
 use super::ids::ConnectionId;
-use super::mailbox::{Mailbox, Payload, Peers, Tiny, short_header};
+use super::mailbox::{Mailbox, Payload, Peers, Tiny};
 use super::rma::Regions;
 use crate::memory::{Buffer, Gather, Peeked};
 use crate::wire::abort;
 use crate::wire::frame::{Frame, Header, LONGEST_FRAME, Seq, Status, TINY};
+use crate::wire::short::short_header;
 use crate::{Error, Result};
 
 /// Only a peer that sends without reading can make this many control bytes wait.

@@ -6,5 +6,6 @@ pub(crate) mod frame;
 pub(crate) mod hello;
 pub(crate) mod key;
 pub(crate) mod rails;
+pub(crate) mod short;
 #[cfg(test)]
 pub(crate) mod tests;

@@ -3,9 +3,9 @@
 use crate::memory::{Gather, Peeked, Span};
 use crate::proto::event::Events;
 use crate::proto::ids::MessageId;
-use crate::proto::mailbox::{short_header, starts_run};
 use crate::proto::output::Piece;
 use crate::wire::frame::{Header, SHORTEST_MESSAGE, Status};
+use crate::wire::short::{short_header, starts_run};
 use crate::{Error, ErrorKind};
 
 /// So many tiny messages are read at a time. More would push one another out of the cache.

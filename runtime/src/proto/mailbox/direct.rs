@@ -4,33 +4,12 @@
 //! else, a fault included, is left in the link for [`Input`](crate::proto::input::Input).
 
 use super::payload::buffer_len;
-use super::{Delivery, Mailbox, Peers, count_whole, label};
+use super::{Delivery, Mailbox, Peers, Wanted, count_whole, label};
 use crate::memory::Peeked;
 use crate::proto::ids::ConnectionId;
 use crate::proto::matching::Pattern;
 use crate::wire::frame::{Header, TINY};
-
-/// What a receive can take without being posted: a message that fits `pattern` and has up to `longest` bytes.
-#[derive(Clone, Copy)]
-pub(crate) struct Wanted<'a> {
-    pub(crate) pattern: &'a Pattern,
-    pub(crate) longest: usize,
-}
-
-/// The tag and length of the message at the start of `bytes`, and where its payload starts, if it is a short one of
-/// the user's.
-#[inline(always)]
-pub(in crate::proto) fn short_header(bytes: Peeked<'_>) -> Option<(u64, usize, usize)> {
-    let (tag, len, start) = Header::decode_short([bytes.word(0)?, bytes.word(8)?])?;
-    (start <= bytes.len()).then_some((tag, len, start))
-}
-
-/// Whether a message of `len` bytes at the start of `bytes` is tiny, and many may follow it. Those cost less if they
-/// are read together.
-#[inline(always)]
-pub(in crate::proto) fn starts_run(len: usize, bytes: Peeked<'_>) -> bool {
-    len <= TINY && bytes.len() >= 8 * TINY
-}
+use crate::wire::short::{short_header, starts_run};
 
 impl Mailbox {
     /// Whether no message that has been read can be the next for `pattern`.

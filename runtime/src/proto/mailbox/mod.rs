@@ -17,8 +17,6 @@ use std::sync::Arc;
 
 use hashlink::LinkedHashSet;
 
-pub(crate) use self::direct::Wanted;
-pub(super) use self::direct::{short_header, starts_run};
 pub(crate) use self::in_order::Delivery;
 use self::in_order::{InOrder, ShortMessage};
 use self::incoming::{Body, Incoming};
@@ -43,6 +41,13 @@ struct Receive {
 
 /// A receive's end, with the caller's memory unless the payload is in it.
 pub(crate) type Received = (Result<Delivery>, Option<Room>);
+
+/// What a receive can take without being posted: a message that fits `pattern` and has up to `longest` bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub(crate) pattern: &'a Pattern,
+    pub(crate) longest: usize,
+}
 
 /// What the mailbox acts on beside its own state.
 #[derive(Default)]
