@@ -40,13 +40,15 @@ use tagwire_runtime::{Config, Result, TlsMode};
 #[derive(Debug)]
 pub struct Shm {
     cross_process_copy: bool,
+    may_spin: bool,
 }
 
 impl Shm {
     /// Makes the transport, which holds nothing until it connects.
     pub fn new(config: &Config) -> Self {
         // Encrypted data goes through the ring, so the peer has nothing to read in this process.
-        Self { cross_process_copy: config.tls_mode() != Some(TlsMode::Encrypt) }
+        let cross_process_copy = config.tls_mode() != Some(TlsMode::Encrypt);
+        Self { cross_process_copy, may_spin: !config.spin().is_zero() }
     }
 
     /// Whether links may use `process_vm_readv` and map regions, in either direction. On by default.
@@ -69,11 +71,12 @@ impl Transport for Shm {
 
     fn connect<'a>(&'a self, setup: &'a mut Setup) -> BoxFuture<'a, Result<Box<dyn Link>>> {
         Box::pin(async move {
-            let link = if setup.is_initiator() {
+            let mut link = if setup.is_initiator() {
                 handshake::initiate(setup, self.cross_process_copy).await?
             } else {
                 handshake::respond(setup, self.cross_process_copy).await?
             };
+            link.may_spin = self.may_spin;
             Ok(Box::new(link) as Box<dyn Link>)
         })
     }

@@ -40,6 +40,8 @@ pub(crate) struct RingLink {
     _proof: Box<[u8; 16]>,
     details: Vec<(&'static str, String)>,
     spinning: bool,
+    /// Whether the settings allow it to wait for room without sleeping.
+    pub(crate) may_spin: bool,
     /// Whether bytes have been read since the reading half last found none.
     delivered: bool,
 }
@@ -58,6 +60,7 @@ impl RingLink {
             _proof: agreement.proof,
             details: agreement.details,
             spinning: false,
+            may_spin: false,
             delivered: false,
         }
     }
@@ -149,7 +152,7 @@ impl Link for RingLink {
     }
 
     fn append(&mut self, outbox: &mut Outbox, bytes: &[u8]) {
-        self.writer.append(outbox, bytes, self.spinning);
+        self.writer.append(outbox, bytes, self.spinning && self.may_spin);
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {

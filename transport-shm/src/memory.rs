@@ -141,10 +141,38 @@ impl SharedMemory {
 
     /// # Safety
     /// `from` must be readable for `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn write(&self, offset: usize, from: *const u8, len: usize) {
+        let to = self.range(offset, len).as_ptr();
         // SAFETY: `range` checks this side, and the caller vouches for the other.
-        unsafe { copy(from, self.range(offset, len).as_ptr(), len) };
+        unsafe { if len < 16 { copy_short(from, to, len) } else { copy(from, to, len) } };
+    }
+}
+
+/// As [`copy`], for less than 16 bytes. No two of its loads overlap, so those of bytes just written do not stall.
+#[inline(always)]
+unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+
+    #[inline(always)]
+    unsafe fn step<T>(from: *const u8, to: *mut u8, len: usize) {
+        if len & size_of::<T>() != 0 {
+            let done = len & !(2 * size_of::<T>() - 1);
+            // SAFETY: the longer steps cover `done` bytes, and this one's follow within `len`.
+            unsafe {
+                let word = from.add(done).cast::<Unaligned<T>>().read_volatile();
+                to.add(done).cast::<Unaligned<T>>().write_volatile(word);
+            }
+        }
+    }
+
+    // SAFETY: the caller vouches for both ranges.
+    unsafe {
+        step::<u64>(from, to, len);
+        step::<u32>(from, to, len);
+        step::<u16>(from, to, len);
+        step::<u8>(from, to, len);
     }
 }
 
@@ -206,6 +234,21 @@ mod tests {
         for file in [unsealed, create(LEN / 2).unwrap(), device] {
             let error = SharedMemory::map(file.as_fd(), LEN).err().unwrap();
             assert_eq!(error.kind(), ErrorKind::Protocol, "{error}");
+        }
+    }
+
+    #[test]
+    fn a_short_write_changes_its_own_bytes_and_no_others() {
+        let file = create(LEN).unwrap();
+        let memory = SharedMemory::map(file.as_fd(), LEN).unwrap();
+        let bytes: [u8; 20] = std::array::from_fn(|it| it as u8 + 1);
+        for len in 0..=bytes.len() {
+            let (mut found, mut expected) = ([0; 32], [0; 32]);
+            // SAFETY: `bytes` has `len` bytes.
+            unsafe { memory.write(32 * len + 3, bytes.as_ptr(), len) };
+            memory.view(32 * len, 32).read(0, &mut found);
+            expected[3..][..len].copy_from_slice(&bytes[..len]);
+            assert_eq!(found, expected);
         }
     }
 

@@ -118,15 +118,25 @@ impl Producer {
 
     /// How many of `wanted` bytes the next record can hold. If any fit, so does a loan. It is zero rather than what
     /// is left of a ring that is nearly full, so that short messages stay in one piece.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn room(&mut self, wanted: usize) -> Result<usize> {
-        // Short records let the consumer start while the producer goes on.
-        let longest = (self.ring.capacity / 4).max(LINE);
-        let size = (HEADER + wanted).min(longest).min(self.ring.until_end(self.position));
+        let size = (HEADER + wanted).min(self.longest());
         if self.free() < size {
             self.refresh()?;
         }
         Ok(if size <= self.free() { size - HEADER } else { 0 })
+    }
+
+    /// Whether the next record is known to have room for `len` bytes.
+    #[inline(always)]
+    pub(crate) fn holds(&self, len: usize) -> bool {
+        HEADER + len <= self.longest().min(self.free())
+    }
+
+    /// Short records let the consumer start while the producer goes on.
+    #[inline(always)]
+    fn longest(&self) -> usize {
+        (self.ring.capacity / 4).max(LINE).min(self.ring.until_end(self.position))
     }
 
     #[inline]
@@ -149,7 +159,7 @@ impl Producer {
     ///
     /// # Safety
     /// Both must be readable.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn push_joined(&mut self, head: *const [u8], rest: *const [u8]) {
         let offset = self.ring.offset(self.position) + HEADER;
         // SAFETY: the caller vouches for both.
@@ -227,8 +237,8 @@ impl Consumer {
     /// The first record that is not used up.
     #[inline(always)]
     pub(crate) fn peek(&mut self) -> Result<Option<RingRecord>> {
-        if self.first.is_some() {
-            return Ok(self.first);
+        if let Some(RingRecord { is_loan, taken, left }) = self.first {
+            return Ok(Some(RingRecord { is_loan, taken, left }));
         }
         let offset = self.ring.offset(self.position);
         let word = self.ring.memory.at(offset).load(Acquire);
@@ -246,8 +256,9 @@ impl Consumer {
         if !(1..=most as u64).contains(&left) {
             return Err(corruption("a record of an impossible length"));
         }
-        self.first = Some(RingRecord { is_loan, taken: 0, left: left as usize });
-        Ok(self.first)
+        let record = RingRecord { is_loan, taken: 0, left: left as usize };
+        self.first = Some(record);
+        Ok(Some(record))
     }
 
     /// The bytes that are left in `record`, which is the first and not a loan.

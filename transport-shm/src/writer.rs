@@ -63,9 +63,21 @@ impl RingWriter {
 
     /// Sends a short outbox and `bytes` together if there is room, and otherwise adds them to the outbox.
     /// The reader hears of them at the next [`write`](Self::write) at the latest, and that reports any error.
-    #[inline]
-    pub(crate) fn append(&mut self, outbox: &mut Outbox, mut bytes: &[u8], spinning: bool) {
+    #[inline(always)]
+    pub(crate) fn append(&mut self, outbox: &mut Outbox, bytes: &[u8], spinning: bool) {
         self.ring.claim();
+        let (head, len) = (outbox.chunk(), outbox.len() + bytes.len());
+        if head.len() != outbox.len() || len == 0 || !self.ring.holds(len) {
+            return self.append_in_parts(outbox, bytes, spinning);
+        }
+        // SAFETY: the outbox keeps its chunk alive.
+        unsafe { self.ring.push_joined(head, bytes) };
+        (self.appended, self.keeps_up) = (true, true);
+        outbox.advance(head.len());
+    }
+
+    #[inline(never)]
+    fn append_in_parts(&mut self, outbox: &mut Outbox, mut bytes: &[u8], spinning: bool) {
         while !(bytes.is_empty() && outbox.is_empty())
             && let head = outbox.chunk()
             && head.len() == outbox.len()

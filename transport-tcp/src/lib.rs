@@ -5,6 +5,7 @@
 mod link;
 mod route;
 mod udp;
+mod watch;
 
 use tagwire_runtime::transport::{BoxFuture, Link, Setup, Transport};
 use tagwire_runtime::{Config, Error, Result};

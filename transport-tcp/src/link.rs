@@ -4,24 +4,23 @@
 //! outbox. While it spins, it calls the socket directly and ignores tokio's readiness.
 
 use std::io::{self, ErrorKind::WouldBlock};
+use std::net::TcpStream;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustix::event::{self, PollFd, PollFlags, Timespec};
 use socket2::SockRef;
 use tagwire_runtime::transport::{DatagramPort, Inbox, Link, LinkCounters, Outbox, Properties};
 use tagwire_runtime::{Error, ErrorKind, Result};
-use tokio::io::Interest;
-use tokio::net::TcpStream;
-use tokio::runtime::Handle;
 
 use crate::route::TcpRoute;
 use crate::udp::UdpPort;
+use crate::watch::Watch;
 
 pub(crate) struct TcpLink {
-    socket: TcpStream,
-    /// The runtime whose reactor watches the socket.
-    runtime: Handle,
+    socket: Arc<TcpStream>,
+    watch: Watch,
     route: TcpRoute,
     spinning: bool,
     /// Whether the last write found the socket full.
@@ -38,11 +37,12 @@ fn broken(cause: io::Error) -> Error {
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: std::net::TcpStream, route: TcpRoute) -> io::Result<Self> {
+    pub(crate) fn new(socket: TcpStream, route: TcpRoute) -> io::Result<Self> {
         route.set_traffic_class((&socket).into())?;
+        let socket = Arc::new(socket);
         Ok(Self {
-            socket: TcpStream::from_std(socket)?,
-            runtime: Handle::current(),
+            watch: Watch::new(socket.clone())?,
+            socket,
             route,
             spinning: false,
             blocked: false,
@@ -51,27 +51,31 @@ impl TcpLink {
             flushed: 0,
         })
     }
+}
 
-    /// Asks the kernel whether the socket is writable or broken, and fails with `WouldBlock` if not.
-    fn check_writable(&self) -> io::Result<()> {
-        let mut sockets = [PollFd::new(&self.socket, PollFlags::OUT)];
-        match rustix::io::retry_on_intr(|| event::poll(&mut sockets, Some(&Timespec::default())))? {
-            0 => Err(WouldBlock.into()),
-            _ => Ok(()),
+/// Asks the kernel whether the socket is writable or broken.
+fn is_writable(socket: &TcpStream) -> io::Result<bool> {
+    let mut sockets = [PollFd::new(socket, PollFlags::OUT)];
+    Ok(rustix::io::retry_on_intr(|| event::poll(&mut sockets, Some(&Timespec::default())))? > 0)
+}
+
+/// Reads once, and returns whether any bytes came.
+fn read(socket: &TcpStream, inbox: &mut Inbox<'_>) -> Result<bool> {
+    match inbox.read_from(socket.as_fd()) {
+        Ok(0) => {
+            Err(Error::new(ErrorKind::PeerLost, "the peer hung up without closing the endpoint"))
         }
+        Ok(_) => Ok(true),
+        Err(cause) if cause.kind() == WouldBlock => Ok(false),
+        Err(cause) => Err(broken(cause)),
     }
+}
 
-    /// Reads once, and returns whether any bytes came.
-    fn read(&self, inbox: &mut Inbox<'_>) -> Result<bool> {
-        match inbox.read_from(self.socket.as_fd()) {
-            Ok(0) => Err(Error::new(
-                ErrorKind::PeerLost,
-                "the peer hung up without closing the endpoint",
-            )),
-            Ok(_) => Ok(true),
-            Err(cause) if cause.kind() == WouldBlock => Ok(false),
-            Err(cause) => Err(broken(cause)),
-        }
+/// Writes once, and returns whether the socket had room.
+fn write(socket: &TcpStream, outbox: &mut Outbox) -> Result<bool> {
+    match outbox.write_to(socket.as_fd()) {
+        Err(cause) if cause.kind() != WouldBlock => Err(broken(cause)),
+        written => Ok(written.is_ok()),
     }
 }
 
@@ -80,6 +84,7 @@ impl Link for TcpLink {
         let mut properties = Properties::default();
         properties.eager_limit = 256 << 10;
         properties.piece_len = 512 << 10;
+        properties.has_deep_queues = true;
         properties
     }
 
@@ -87,43 +92,43 @@ impl Link for TcpLink {
         if self.spinning {
             // A short read has just emptied the socket. Another system call now would only delay
             // the handling of those bytes.
-            if std::mem::take(&mut self.drained) || !self.read(inbox)? {
+            if std::mem::take(&mut self.drained) || !read(&self.socket, inbox)? {
                 return Poll::Pending;
             }
             self.drained = inbox.room() > 0;
+            self.watch.count_unwaited();
             return Poll::Ready(Ok(()));
         }
-        let mut outcome = Ok(false);
-        while matches!(outcome, Ok(false)) {
-            ready!(self.socket.poll_read_ready(cx)).map_err(broken)?;
-            // After a short read the socket is empty. Reporting `WouldBlock` clears tokio's
-            // readiness without a further system call to find that out.
-            let _ = self.socket.try_io(Interest::READABLE, || {
-                outcome = self.read(inbox);
-                if inbox.room() > 0 { Err(WouldBlock.into()) } else { Ok(()) }
-            });
+        let watch = self.watch.get().map_err(broken)?;
+        loop {
+            let mut readiness = ready!(watch.poll_read_ready(cx)).map_err(broken)?;
+            let has_read = read(&self.socket, inbox)?;
+            // After a short read the socket is empty, which takes no further system call to find out.
+            if inbox.room() > 0 {
+                readiness.clear_ready();
+            }
+            if has_read {
+                return Poll::Ready(Ok(()));
+            }
         }
-        Poll::Ready(outcome.map(drop))
     }
 
     fn poll_write(&mut self, cx: &mut Context<'_>, outbox: &mut Outbox) -> Poll<Result<()>> {
         while !outbox.is_empty() {
-            let mut write = || {
-                self.writes += 1;
-                outbox.write_to(self.socket.as_fd())
+            let readiness = match self.blocked && !self.spinning {
+                true => Some(
+                    ready!(self.watch.get().map_err(broken)?.poll_write_ready(cx))
+                        .map_err(broken)?,
+                ),
+                false => None,
             };
-            let written = if self.blocked && !self.spinning {
-                ready!(self.socket.poll_write_ready(cx)).map_err(broken)?;
-                self.socket.try_io(Interest::WRITABLE, write)
-            } else {
-                write()
-            };
-            self.blocked = match written {
-                Err(cause) if cause.kind() != WouldBlock => return Poll::Ready(Err(broken(cause))),
-                written => written.is_err(),
-            };
-            if self.blocked && self.spinning {
-                return Poll::Pending;
+            self.writes += 1;
+            self.blocked = !write(&self.socket, outbox)?;
+            readiness.filter(|_| self.blocked).iter_mut().for_each(|it| it.clear_ready());
+            match (self.spinning, self.blocked) {
+                (true, true) => return Poll::Pending,
+                (true, false) => self.watch.count_unwaited(),
+                (false, _) => {}
             }
         }
         Poll::Ready(Ok(()))
@@ -136,18 +141,22 @@ impl Link for TcpLink {
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         // With this low-water mark, the socket is writable only while nothing is unsent. A sandbox
         // that lacks the option offers no other way to be woken at that moment.
-        let socket = SockRef::from(&self.socket);
+        let socket = SockRef::from(&*self.socket);
         if self.flushed == self.writes || socket.set_tcp_notsent_lowat(1).is_err() {
             return Poll::Ready(Ok(()));
         }
-        let mut outcome = self.check_writable();
-        while outcome.as_ref().is_err_and(|cause| cause.kind() == WouldBlock) {
-            ready!(self.socket.poll_write_ready(cx)).map_err(broken)?;
-            outcome = self.socket.try_io(Interest::WRITABLE, || self.check_writable());
+        let mut is_flushed = is_writable(&self.socket).map_err(broken)?;
+        while !is_flushed {
+            let watch = self.watch.get().map_err(broken)?;
+            let mut readiness = ready!(watch.poll_write_ready(cx)).map_err(broken)?;
+            is_flushed = is_writable(&self.socket).map_err(broken)?;
+            if !is_flushed {
+                readiness.clear_ready();
+            }
         }
         self.flushed = self.writes;
         // Zero restores the system's default.
-        Poll::Ready(outcome.and_then(|()| socket.set_tcp_notsent_lowat(0)).map_err(broken))
+        Poll::Ready(socket.set_tcp_notsent_lowat(0).map_err(broken))
     }
 
     fn set_spinning(&mut self, spinning: bool) {
@@ -156,7 +165,7 @@ impl Link for TcpLink {
 
     fn open_datagrams(&mut self) -> Result<Box<dyn DatagramPort>> {
         // The caller may be on a runtime that ends before the link does, or on none.
-        let _runtime = self.runtime.enter();
+        let _runtime = self.watch.runtime.enter();
         let port = UdpPort::open(&self.socket, self.route);
         Ok(Box::new(port.map_err(|cause| Error::io("cannot open a UDP socket", cause))?))
     }
@@ -218,6 +227,26 @@ mod tests {
             poll_fn(|cx| link.poll_flush(cx)).await.unwrap();
             drop(link);
             assert_eq!(reader.join().unwrap(), LEN - outbox.len());
+        });
+    }
+
+    #[test]
+    fn a_socket_that_has_left_the_reactor_finds_what_came_meanwhile_and_what_comes_later() {
+        with_link(async |mut link, mut peer| {
+            link.set_spinning(true);
+            for _ in 0..100 {
+                let mut outbox = Outbox::default();
+                outbox.extend(b"x");
+                poll_fn(|cx| link.poll_write(cx, &mut outbox)).await.unwrap();
+            }
+            assert_eq!(Arc::strong_count(&link.socket), 2, "the reactor has no share of it");
+            for byte in [1, 2] {
+                peer.write_all(&[byte]).unwrap();
+                link.set_spinning(false);
+                let mut room = [0; 8];
+                poll_fn(|cx| link.poll_read(cx, &mut Inbox::new(&mut room))).await.unwrap();
+                assert_eq!(room[0], byte);
+            }
         });
     }
 

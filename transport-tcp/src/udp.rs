@@ -1,7 +1,7 @@
 //! Datagrams over UDP, between the two addresses of a link's TCP connection.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::task::{Context, Poll, ready};
 
 use rustix::net::sockopt;
@@ -9,7 +9,7 @@ use socket2::SockRef;
 use tagwire_runtime::transport::DatagramPort;
 use tagwire_runtime::{Error, ErrorKind, Result};
 use tokio::io::ReadBuf;
-use tokio::net::{TcpStream, UdpSocket};
+use tokio::net::UdpSocket;
 
 use crate::route::TcpRoute;
 

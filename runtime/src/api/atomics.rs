@@ -111,7 +111,7 @@ impl Endpoint {
             apply_atomic(data, offset, atomic).expect("the word is aligned")
         });
         if let Some(old) = applied {
-            turns::charged().await;
+            turns::charged(self).await;
             let overtaken =
                 || Error::new(ErrorKind::Aborted, "the key was revoked during the atomic");
             return old.map(|old| W::truncate(old, Token)).ok_or_else(|| self.blame(overtaken()));

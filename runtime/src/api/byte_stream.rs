@@ -270,7 +270,7 @@ impl AsyncWrite for ByteStream {
         if len == 0 {
             return Poll::Ready(Ok(0));
         }
-        let turn = ready!(super::turns::poll_proceed(cx));
+        let turn = ready!(super::turns::poll_proceed(cx, &self.data.scope));
         let len = len.min(ready!(self.poll_window(cx))?);
         turn.made_progress();
         let mut chunk = self.registration.endpoint.shared().pool.take_for_copy(len)?;

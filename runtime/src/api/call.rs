@@ -171,7 +171,7 @@ impl Request {
     /// Takes the payload, as [`Message::into_buffer`] does, so that it can be written and can outlast the
     /// reply. The request is empty afterwards.
     pub fn take_buffer(&mut self) -> Buffer {
-        let mut empty = Message::new(Delivery::default(), self.message.source().clone());
+        let mut empty = Message::new((Delivery::default(), self.message.source().clone()));
         empty.contents_mut().delivery.header.tag = self.message.tag().0;
         std::mem::replace(&mut self.message, empty).into_buffer()
     }

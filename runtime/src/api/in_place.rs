@@ -60,7 +60,7 @@ impl Endpoint {
         payload: B,
     ) -> Result<B, BufferError<B>> {
         if self.send_at_once(tag, payload.as_ref()) {
-            turns::charged().await;
+            turns::charged(self).await;
             return Ok(payload);
         }
         let (sender, returned) = oneshot::channel();

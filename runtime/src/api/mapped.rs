@@ -123,7 +123,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn done_at_once(&self, outcome: Option<()>) -> impl Future<Output = Result<()>> {
         let refusal = || self.blame(Status::Revoked.outcome(0).expect_err("it is a refusal"));
-        poll_fn(move |cx| turns::poll_charge(cx).map(|()| outcome.ok_or_else(refusal)))
+        poll_fn(move |cx| turns::poll_charge(cx, self).map(|()| outcome.ok_or_else(refusal)))
     }
 
     /// Makes an access of `len` bytes here and now, if the region is mapped and the endpoint is open. The

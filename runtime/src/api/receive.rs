@@ -3,11 +3,12 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures::Stream;
 
-use super::message::Contents;
+use super::message::{Contents, break_run, extend_run};
 use super::operation::{AnyScope, Scope};
 use super::turns;
 use crate::driver::{Locked, Look, Patience, Shared};
@@ -48,10 +49,57 @@ fn envelope(
     Envelope { tag: Tag(header.tag), len: header.len, source: endpoint(scope, core, source) }
 }
 
+/// What a [`Message`] is made of, once the lock is released.
 #[inline]
-fn message(scope: &impl Scope, core: &mut Locked, delivery: Delivery) -> Message {
+fn with_source(scope: &impl Scope, core: &mut Locked, delivery: Delivery) -> (Delivery, Endpoint) {
     let source = endpoint(scope, core, delivery.source);
-    Message::new(delivery, source)
+    (delivery, source)
+}
+
+/// Takes a short message that has come in order, or that comes while this polls the link.
+#[inline(never)]
+fn take_short(scope: &impl Scope, filter: Filter, longest: usize) -> Option<Message> {
+    let (pattern, patience) = (&pattern(scope, Space::USER, filter), &mut Patience::new());
+    let shared = scope.shared();
+    let (wanted, mut message) = (Wanted { pattern, longest }, Message::blank());
+    let Contents { delivery, source } = message.contents_mut();
+    // This is an atomic operation, which had better come before the wait than after it.
+    if let Some(handle) = scope.handle()
+        && !source.as_ref().is_some_and(|it| Arc::ptr_eq(&it.0, handle))
+    {
+        *source = Some(Endpoint(handle.clone()));
+    }
+    let mut replaced = None;
+    loop {
+        let look = shared.with(
+            #[inline(always)]
+            |core| {
+                let look = core.take_short(wanted, delivery, patience);
+                let is_right = |Endpoint(it): &Endpoint| {
+                    it.id == delivery.source && Arc::ptr_eq(&it.shared, shared)
+                };
+                if look == Look::Taken
+                    && scope.handle().is_none()
+                    && !source.as_ref().is_some_and(is_right)
+                {
+                    replaced = source.replace(endpoint(scope, core, delivery.source));
+                }
+                look
+            },
+        );
+        match look {
+            Look::Taken => break,
+            Look::Again => {}
+            Look::Wait => {
+                break_run();
+                return None;
+            }
+        }
+    }
+    drop(replaced);
+    extend_run();
+    turns::count_short(delivery.header.len);
+    Some(message)
 }
 
 /// Takes a message that is ready, or else posts the receive if need be and polls it. With `None`, call again
@@ -104,11 +152,14 @@ impl<S: Scope> Receiver<S> {
     #[inline(always)]
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message>> {
         if self.posted.is_none() && self.pattern.space == Space::USER {
-            if turns::poll_charge(cx).is_pending() {
+            if turns::poll_charge(cx, &self.scope).is_pending() {
                 self.post_for_later();
                 return Poll::Pending;
             }
-            if let Some(message) = self.take_short() {
+            // A longer message can go straight to the receive's own memory.
+            let longest = self.room.as_ref().map_or(usize::MAX, |room| room.len().min(SHORT - 1));
+            let filter = Tag(self.pattern.tag).masked(self.pattern.mask);
+            if let Some(message) = take_short(&self.scope, filter, longest) {
                 return Poll::Ready(Ok(message));
             }
         }
@@ -121,40 +172,9 @@ impl<S: Scope> Receiver<S> {
         self.posted = Some(self.scope.shared().with(post));
     }
 
-    /// Takes a short message that has come in order, or that comes while this polls the link.
-    #[inline(never)]
-    fn take_short(&self) -> Option<Message> {
-        let (scope, patience) = (&self.scope, &mut Patience::new());
-        // A longer message can go straight to the receive's own memory.
-        let longest = self.room.as_ref().map_or(usize::MAX, |room| room.len().min(SHORT - 1));
-        let (wanted, mut message) = (Wanted { pattern: &self.pattern, longest }, Message::blank());
-        let Contents { delivery, source } = message.contents_mut();
-        // This is an atomic operation, which had better come before the wait than after it.
-        *source = scope.handle().cloned().map(Endpoint);
-        loop {
-            let look = scope.shared().with(
-                #[inline(always)]
-                |core| {
-                    let look = core.take_short(wanted, delivery, patience);
-                    if look == Look::Taken && scope.handle().is_none() {
-                        *source = Some(endpoint(scope, core, delivery.source));
-                    }
-                    look
-                },
-            );
-            match look {
-                Look::Taken => break,
-                Look::Again => {}
-                Look::Wait => return None,
-            }
-        }
-        turns::count_short(delivery.header.len);
-        Some(message)
-    }
-
     #[inline(never)]
     fn poll_in_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message>> {
-        let Poll::Ready(turn) = turns::poll_proceed(cx) else {
+        let Poll::Ready(turn) = turns::poll_proceed(cx, &self.scope) else {
             self.post();
             return Poll::Pending;
         };
@@ -172,11 +192,11 @@ impl<S: Scope> Receiver<S> {
                 let delivery = poll_matcher(core, pattern, posted, room, cx, patience)?;
                 Some(delivery.map_ok(|delivery| {
                     *call = delivery.header.call;
-                    message(scope, core, delivery)
+                    with_source(scope, core, delivery)
                 }))
             });
             if let Some(outcome) = outcome {
-                return outcome;
+                return outcome.map_ok(Message::new);
             }
         }
     }
@@ -212,24 +232,27 @@ async fn recv_many(
     }
     let (mut receiver, before) = (Receiver::new(&scope, Space::USER, filter), messages.len());
     messages.push(receiver.next().await?);
-    scope.shared().with(|core| {
-        let next = || core.engine.take_ready(&receiver.pattern).map(|it| message(&scope, core, it));
-        messages.extend(std::iter::from_fn(next).take(limit.min(MOST_AT_ONCE) - 1));
+    let later: Vec<_> = scope.shared().with(|core| {
+        let next =
+            || core.engine.take_ready(&receiver.pattern).map(|it| with_source(&scope, core, it));
+        std::iter::from_fn(next).take(limit.min(MOST_AT_ONCE) - 1).collect()
     });
+    messages.extend(later.into_iter().map(Message::new));
     Ok(messages.len() - before)
 }
 
 fn try_recv(scope: &impl Scope, filter: Filter) -> Result<Option<Message>> {
     let pattern = pattern(scope, Space::USER, filter);
-    scope.shared().with(|core| {
+    let taken = scope.shared().with(|core| {
         if let Some(delivery) = core.engine.take_ready(&pattern) {
-            return Ok(Some(message(scope, core, delivery)));
+            return Ok(Some(with_source(scope, core, delivery)));
         }
         if core.engine.fetch_first(&pattern)? {
             return Ok(None);
         }
         core.engine.end_of(&pattern).map_or(Ok(None), Err)
-    })
+    });
+    Ok(taken?.map(Message::new))
 }
 
 /// Gives endpoints and workers the same receiving methods.
@@ -257,7 +280,12 @@ macro_rules! receiving_methods {
             /// If the future is dropped, its message goes back to its place and is matched again.
             #[inline]
             pub async fn recv(&self, filter: impl Into<Filter>) -> Result<Message> {
-                Receiver::new(self, Space::USER, filter).next().await
+                let (filter, may_look) = (filter.into(), turns::is_paid_up());
+                if may_look && let Some(message) = take_short(self, filter, usize::MAX) {
+                    return Ok(message);
+                }
+                let mut receiver = Receiver::new(self, Space::USER, filter);
+                poll_fn(|cx| if may_look { receiver.poll_in_turn(cx) } else { receiver.poll(cx) }).await
             }
 
             /// Waits as [`recv`](Self::recv) does, and then also takes the later messages that are here

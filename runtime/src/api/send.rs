@@ -44,7 +44,7 @@ impl Endpoint {
             return self.send_spans(tag, payload.into()).await;
         }
         drop(payload);
-        turns::charged().await;
+        turns::charged(self).await;
         Ok(())
     }
 
@@ -88,7 +88,7 @@ impl Endpoint {
     #[inline]
     pub async fn send_copy(&self, tag: Tag, payload: &[u8]) -> Result<()> {
         if self.send_at_once(tag, payload) {
-            turns::charged().await;
+            turns::charged(self).await;
             return Ok(());
         }
         let header = Header { len: payload.len(), ..Header::default() };
@@ -132,7 +132,7 @@ impl Endpoint {
     pub(super) async fn admitted(&self, admission: Option<OpId>) -> Result<()> {
         match admission {
             Some(op) => drop(Operation::withdrawable(self, op).await?),
-            None => turns::charged().await,
+            None => turns::charged(self).await,
         }
         Ok(())
     }
@@ -210,7 +210,7 @@ impl Sink<Bytes> for TagSink {
     type Error = Error;
 
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        ready!(turns::poll_proceed(cx)).made_progress();
+        ready!(turns::poll_proceed(cx, &self.endpoint)).made_progress();
         self.poll_flush(cx)
     }
 

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use tokio::task::coop::{self, RestoreOnPending};
 
+use super::operation::Scope;
+
 /// Two refusals in every so many wake their futures at once.
 const PERIOD: u32 = 256;
 
@@ -34,8 +36,10 @@ thread_local! {
 
 /// Is pending if the task has used up its budget.
 #[inline]
-pub(super) fn poll_proceed(cx: &mut Context<'_>) -> Poll<RestoreOnPending> {
-    let turn = coop::poll_proceed(cx);
+pub(super) fn poll_proceed(cx: &mut Context<'_>, scope: &impl Scope) -> Poll<RestoreOnPending> {
+    let follows =
+        !coop::has_budget_remaining() && scope.shared().make_way(scope.connection(), cx.waker());
+    let turn = if follows { Poll::Pending } else { coop::poll_proceed(cx) };
     if turn.is_pending() {
         on_refusal(cx);
     }
@@ -59,17 +63,26 @@ pub(super) fn count_unit() {
 
 /// Charges the operations that have been counted, and is pending if the task has no budget for them.
 #[inline(always)]
-pub(super) fn poll_charge(cx: &mut Context<'_>) -> Poll<()> {
-    if UNCHARGED.with(|it| it.bytes.get()) < BYTES_PER_UNIT { Poll::Ready(()) } else { charge(cx) }
+pub(super) fn poll_charge(cx: &mut Context<'_>, scope: &impl Scope) -> Poll<()> {
+    if is_paid_up() { Poll::Ready(()) } else { charge(cx, scope) }
+}
+
+/// Whether too little has been counted to be charged.
+#[inline(always)]
+pub(super) fn is_paid_up() -> bool {
+    UNCHARGED.with(|it| it.bytes.get()) < BYTES_PER_UNIT
 }
 
 #[inline(always)]
-pub(super) fn charged() -> impl Future<Output = ()> {
-    poll_fn(poll_charge)
+pub(super) fn charged(scope: &impl Scope) -> impl Future<Output = ()> {
+    poll_fn(|cx| poll_charge(cx, scope))
 }
 
 #[inline(never)]
-fn charge(cx: &mut Context<'_>) -> Poll<()> {
+fn charge(cx: &mut Context<'_>, scope: &impl Scope) -> Poll<()> {
+    if tokio::task::try_id().is_none() {
+        scope.shared().pulse.beat();
+    }
     UNCHARGED.with(|it| {
         let units = match it.operations.take() {
             operations @ ..=FEW => operations,
@@ -80,7 +93,7 @@ fn charge(cx: &mut Context<'_>) -> Poll<()> {
             }
         };
         for _ in 0..units.max(1) {
-            ready!(poll_proceed(cx)).made_progress();
+            ready!(poll_proceed(cx, scope)).made_progress();
         }
         it.bytes.set(0);
         Poll::Ready(())
@@ -99,18 +112,28 @@ fn on_refusal(cx: &Context<'_>) {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use futures::StreamExt;
     use futures::stream::FuturesUnordered;
 
     use super::*;
+    use crate::Config;
+    use crate::context::Resources;
+    use crate::driver::Shared;
+
+    fn shared() -> Arc<Shared> {
+        Shared::new(Arc::new(Resources::new(Config::default(), Vec::new()).unwrap()))
+    }
 
     #[tokio::test]
     async fn a_task_that_works_between_short_operations_yields_as_if_they_were_system_calls() {
+        let shared = shared();
         let refused_at = poll_fn(|cx| {
             Poll::Ready((1..10_000).find(|_| {
                 std::thread::sleep(TIME_PER_UNIT);
                 count_short(8);
-                poll_charge(cx).is_pending()
+                poll_charge(cx, &shared).is_pending()
             }))
         });
         assert!(matches!(refused_at.await, Some(128..=160)));
@@ -119,11 +142,11 @@ mod tests {
     #[tokio::test]
     async fn many_futures_in_one_task_are_each_polled_a_few_times() {
         const COUNT: usize = 20_000;
-        let polls = Cell::new(0);
+        let (polls, shared) = (Cell::new(0), shared());
         let counted = |_| {
             poll_fn(|cx| {
                 polls.set(polls.get() + 1);
-                poll_proceed(cx).map(|turn| turn.made_progress())
+                poll_proceed(cx, &shared).map(|turn| turn.made_progress())
             })
         };
         assert_eq!((0..COUNT).map(counted).collect::<FuturesUnordered<_>>().count().await, COUNT);

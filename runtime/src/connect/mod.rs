@@ -89,8 +89,15 @@ pub(crate) async fn establish(
         None => socket = channel.into_socket().filter(|_| !socket_taken),
     }
 
-    let Properties { eager_limit, piece_len, batch_len, placement, mut details, .. } =
-        link.properties();
+    let Properties {
+        eager_limit,
+        piece_len,
+        batch_len,
+        has_deep_queues,
+        placement,
+        mut details,
+        ..
+    } = link.properties();
     details.extend(config.tls_mode().map(|mode| ("tls", mode.name().to_owned())));
     let transport = TransportInfo { name, details, fallbacks };
     tracing::info!(%transport, features = features.0, "connected");
@@ -98,7 +105,7 @@ pub(crate) async fn establish(
         name: format!("peer {peer}"),
         eager_limit: config.eager_limit().unwrap_or(eager_limit),
         piece_len,
-        batch_len,
+        needs_window: has_deep_queues,
         placement,
         max_message_len: theirs.max_message_len,
         features,
@@ -111,6 +118,7 @@ pub(crate) async fn establish(
             .memory_transports()
             .iter()
             .any(|it| it.name() == name && it.maps_regions()),
+        batch_len,
         calls: 0.into(),
         datagram_ports: 0.into(),
         transport,

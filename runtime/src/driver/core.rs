@@ -10,7 +10,7 @@ use tokio::runtime;
 use super::farewell::Farewell;
 use super::pace::{Patience, Spinning};
 use super::ready::{LinkSignal, ReadyList};
-use super::slot::{Look, Next, Sent, Slot};
+use super::slot::{EndpointInfo, Look, Next, Sent, Slot};
 use super::waiters::Waiters;
 use crate::context::{Claimant, Resources, WorkerId};
 use crate::memory::{Effect, Pool, Span};
@@ -19,7 +19,6 @@ use crate::proto::{
     Connection, ConnectionId, Delivery, Engine, Event, Events, Garbage, Id, LockRequest, OpId,
     Parameters, Pattern, ReceiveId, Received, Room, Wanted,
 };
-use crate::rails::Board;
 use crate::transport::{Link, RemoteAddress};
 use crate::wire::frame::{ClaimId, Frame, Header, RegionId};
 use crate::{Counters, Error, ErrorKind, Key, Result};
@@ -173,11 +172,10 @@ impl<H> Core<H> {
         op
     }
 
-    /// Polls a link for a future that would otherwise wait, if that pays. Returns whether it did. For a
-    /// future on the worker, that is the only link that spins.
+    /// Polls a link for a future that would otherwise wait, if that pays. Returns whether it did.
     #[inline(always)]
     fn busy_poll(&mut self, source: Option<ConnectionId>, patience: &mut Patience) -> bool {
-        source.or_else(|| self.spinning.only()).is_some_and(|id| {
+        self.spinning.link_for(source).is_some_and(|id| {
             driven(&mut self.connections, id).slot.busy_poll(
                 &mut self.engine,
                 &mut self.scratch,
@@ -194,20 +192,21 @@ impl<H> Core<H> {
         to: &mut Delivery,
         patience: &mut Patience,
     ) -> Look {
-        if !self.engine.has_none_for(wanted.pattern) {
-            return self.engine.take_in_order(wanted, to).map_or(Look::Wait, |()| Look::Taken);
+        if self.engine.take_in_order(wanted, to).is_some() {
+            return Look::Taken;
         }
-        let Some(id) = wanted.pattern.source.or_else(|| self.spinning.only()) else {
+        let link = self.spinning.link_for(wanted.pattern.source);
+        let Some(id) = link.filter(|_| self.engine.has_none_for(wanted.pattern)) else {
             return Look::Wait;
         };
         let slot = &mut driven(&mut self.connections, id).slot;
-        slot.take_direct(&mut self.engine, &mut self.scratch, &wanted, to, patience)
+        slot.take_direct(&mut self.engine, &mut self.scratch, wanted, to, patience)
     }
 
     /// Posts a receive whose task must yield. It gets the message that is next in its link now, so that no pass
     /// need read for it.
     pub(crate) fn post_for_later(&mut self, pattern: Pattern, room: Option<Room>) -> ReceiveId {
-        let source = pattern.source.or_else(|| self.spinning.only());
+        let source = self.spinning.link_for(pattern.source);
         if let Some(id) = source.filter(|_| self.engine.has_none_for(&pattern)) {
             driven(&mut self.connections, id).slot.read_peeked(&mut self.engine, &mut self.scratch);
         }
@@ -388,15 +387,14 @@ impl<H> Core<H> {
         link: Box<dyn Link>,
         socket: Option<TcpStream>,
         parameters: Parameters,
-        (maps_regions, rails): (bool, Option<Arc<Board>>),
+        info: &EndpointInfo,
         handles: H,
     ) -> (ConnectionId, Option<Arc<ReadyList>>) {
-        let (link, id) = ((link, parameters.batch_len), self.engine.add(parameters));
+        let id = self.engine.add(parameters);
         let (list, links) = self.tasks.entry(runtime).or_insert_with(|| (ReadyList::new(), 0));
         *links += 1;
-        let mut slot =
-            Slot::new(self.context.clone(), link, socket, LinkSignal::new(id, list.clone()));
-        (slot.mappings, slot.rails) = (maps_regions.then(Box::default), rails);
+        let signal = LinkSignal::new(id, list.clone());
+        let slot = Slot::new(self.context.clone(), link, info, socket, signal);
         slot.schedule(&mut self.engine);
         self.connections_made = self.connections_made.checked_add(1).unwrap_or(1);
         let token = u64::from(self.connections_made) << 32 | id.index() as u64;
@@ -424,6 +422,15 @@ impl<H> Core<H> {
             slot.scheduled = false;
         }
         next
+    }
+
+    /// Does the work of a pass that is due anyway, for a future that has a thread to itself.
+    pub(super) fn stand_in(&mut self, id: ConnectionId) {
+        driven(&mut self.connections, id).slot.stand_in(&mut self.engine, &mut self.scratch);
+    }
+
+    pub(super) fn ready_list(&self, runtime: runtime::Id) -> Option<Arc<ReadyList>> {
+        self.tasks.get(&runtime).map(|(list, _)| list.clone())
     }
 
     /// The connections that the task with this list drives.

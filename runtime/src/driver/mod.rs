@@ -4,6 +4,7 @@
 //! events into wakeups, and then wakes the wakers and drops the payloads, so none of the application's
 //! code runs under it. One task drives the worker's links from a ready list, and has its only timer.
 
+mod backoff;
 mod core;
 mod farewell;
 mod mappings;

@@ -1,5 +1,6 @@
 //! When a link is read, when it spins and when it sleeps.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use crate::proto::{ConnectionId, Id};
@@ -13,6 +14,12 @@ pub(super) const BUSY_FROM: u64 = 32;
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// The longest that futures poll a link themselves between two of its passes.
 const LONGEST_BUSY_POLL: Duration = Duration::from_micros(100);
+
+/// The time since a fixed moment. Unlike tokio's clock, it is the same on every thread.
+pub(super) fn uptime() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed()
+}
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -112,9 +119,10 @@ impl Spinning {
         }
     }
 
-    #[inline]
-    pub(super) fn only(&self) -> Option<ConnectionId> {
-        (self.count == 1).then(|| ConnectionId::from_index(self.ids))
+    /// The link at which a future may look: its endpoint's, or for one on the worker the only link that spins.
+    #[inline(always)]
+    pub(super) fn link_for(&self, source: Option<ConnectionId>) -> Option<ConnectionId> {
+        source.or_else(|| (self.count == 1).then(|| ConnectionId::from_index(self.ids)))
     }
 }
 

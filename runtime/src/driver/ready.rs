@@ -18,13 +18,15 @@ pub(super) struct ReadyList {
     has_links: AtomicBool,
     timer_fired: AtomicBool,
     task: OnceLock<Waker>,
+    /// The tasks that its next turn wakes. It is `None` unless it has yielded, so that a turn is sure to come.
+    followers: Mutex<Option<Vec<Waker>>>,
 }
 
 impl ReadyList {
     /// Both flags start set, since nothing can wake the task before its first poll.
     pub(super) fn new() -> Arc<Self> {
-        let (links, task) = Default::default();
-        Arc::new(Self { links, has_links: true.into(), timer_fired: true.into(), task })
+        let (links, task, followers) = Default::default();
+        Arc::new(Self { links, has_links: true.into(), timer_fired: true.into(), task, followers })
     }
 
     /// The task calls this before it first takes from the list. A task's waker never changes.
@@ -58,9 +60,25 @@ impl ReadyList {
         self.task.get().into_iter().for_each(Waker::wake_by_ref);
     }
 
+    /// Has the task's next turn wake `task`, if it has yielded. Returns whether it has.
+    pub(super) fn follow(&self, task: &Waker) -> bool {
+        let task = task.clone();
+        let mut followers = self.followers.lock().unwrap_or_else(PoisonError::into_inner);
+        followers.as_mut().map(|followers| followers.push(task)).is_some()
+    }
+
+    /// Ends a turn by waking those tasks. If the task `yields`, more can follow.
+    pub(super) fn wake_followers(&self, yields: bool) {
+        let mut followers = self.followers.lock().unwrap_or_else(PoisonError::into_inner);
+        let due = std::mem::replace(&mut *followers, yields.then(Vec::new));
+        drop(followers);
+        due.into_iter().flatten().for_each(Waker::wake);
+    }
+
     /// Breaks the cycle between the list and the signals on it, when the task ends.
     pub(super) fn clear(&self) {
         self.take_links(&mut VecDeque::new());
+        self.wake_followers(false);
     }
 }
 

@@ -4,8 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::task::Waker;
 
+use tokio::runtime::{self, RuntimeFlavor};
 use tokio::sync::watch;
 
+use super::backoff::Pulse;
 use super::core::{Core, Deferred};
 use super::slot::EndpointInfo;
 use super::thread::{OwnThread, run_on};
@@ -27,6 +29,7 @@ pub(crate) struct Shared {
     core: BiasedMutex<Locked>,
     pub(crate) context: Arc<Resources>,
     pub(crate) pool: Arc<Pool>,
+    pub(crate) pulse: Box<Pulse>,
     /// It turns true when the worker shuts down. Each listener has a receiver until its port is free.
     pub(crate) shutdown: watch::Sender<bool>,
     /// Started by the first listen or connect, if the settings ask for it.
@@ -46,6 +49,7 @@ impl Shared {
                 ),
                 context,
                 pool,
+                pulse: Box::default(),
                 shutdown: watch::Sender::new(false),
                 thread: Mutex::default(),
                 id,
@@ -119,6 +123,23 @@ impl Shared {
         }
     }
 
+    /// Lets the driver's work go ahead of a future that must yield, without a second thread contending for the lock.
+    /// Returns whether the driver will wake the future.
+    #[cold]
+    pub(crate) fn make_way(&self, connection: Option<ConnectionId>, future: &Waker) -> bool {
+        let runtime = runtime::Handle::try_current().ok();
+        let Some(runtime) = runtime.filter(|it| it.runtime_flavor() == RuntimeFlavor::MultiThread)
+        else {
+            return false;
+        };
+        if tokio::task::try_id().is_none() {
+            // The future in `block_on` has a thread of its own, where no task can run.
+            connection.into_iter().for_each(|id| self.with_settling(|core| core.stand_in(id)));
+            return false;
+        }
+        self.with(|core| core.ready_list(runtime.id())).is_some_and(|list| list.follow(future))
+    }
+
     /// A handle of a connection's endpoint. It is a new one if all earlier ones are gone.
     #[inline]
     pub(crate) fn handle(self: &Arc<Self>, core: &mut Locked, id: ConnectionId) -> Arc<Handle> {
@@ -178,7 +199,7 @@ pub(crate) struct Handles {
 }
 
 impl Handles {
-    pub(super) fn new(info: EndpointInfo) -> Self {
-        Self { info: Arc::new(info), latest: Weak::new(), count: 0 }
+    pub(super) fn new(info: Arc<EndpointInfo>) -> Self {
+        Self { info, latest: Weak::new(), count: 0 }
     }
 }

@@ -9,10 +9,11 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
-use tokio::runtime;
+use tokio::runtime::{self, RuntimeFlavor};
 use tokio::task::{unconstrained, yield_now};
 use tokio::time::{Instant, Sleep, sleep_until};
 
+use super::backoff::Backoff;
 use super::ready::{LinkSignal, ReadyList};
 use super::shared::{Handle, Handles, Shared};
 use super::slot::{EndpointInfo, Next};
@@ -35,17 +36,19 @@ pub(crate) fn start(
     info: EndpointInfo,
     socket: Option<TcpStream>,
 ) -> Arc<Handle> {
-    let runtime = runtime::Handle::current().id();
+    let (runtime, info) = (runtime::Handle::current().id(), Arc::new(info));
     let (handle, new_list) = shared.with(|core| {
-        let extras = (info.maps_regions, info.rails.clone());
-        let (id, new_list) =
-            core.add(runtime, link, socket, parameters, extras, Handles::new(info));
+        let handles = Handles::new(info.clone());
+        let (id, new_list) = core.add(runtime, link, socket, parameters, &info, handles);
         (shared.handle(core, id), new_list)
     });
     if let Some(list) = new_list {
         let period = shared.context.config.liveness().map(|deadline| deadline / TICKS);
         let timer = period.map(|period| (Box::pin(sleep_until(next_tick(period))), period));
-        let driver = Driver { shared: shared.clone(), runtime, list, due: VecDeque::new(), timer };
+        let flavor = runtime::Handle::current().runtime_flavor();
+        let backoff = (flavor == RuntimeFlavor::MultiThread).then(Backoff::default);
+        let driver =
+            Driver { shared: shared.clone(), runtime, list, due: VecDeque::new(), timer, backoff };
         // The driver bounds its own work. Under tokio's budget, the links that came last in a turn
         // would find their descriptors unready.
         tokio::spawn(unconstrained(driver.run()));
@@ -61,14 +64,30 @@ struct Driver {
     due: VecDeque<Arc<LinkSignal>>,
     /// The next tick of the liveness deadline, and the period of the ticks.
     timer: Option<(Pin<Box<Sleep>>, Duration)>,
+    /// `None` unless the runtime has several threads.
+    backoff: Option<Backoff>,
 }
 
 impl Driver {
     async fn run(mut self) {
         self.list.set_task(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
-        while poll_fn(|cx| self.turn(cx)).await {
+        while poll_fn(|cx| self.turn_among_threads(cx)).await {
             yield_now().await;
         }
+    }
+
+    /// Two tasks that yield together wake an idle thread, which takes one of them, and they then contend for the worker's
+    /// lock. So while the driver yields, it wakes the application's tasks itself.
+    fn turn_among_threads(&mut self, cx: &Context<'_>) -> Poll<bool> {
+        let Some(backoff) = &mut self.backoff else { return self.turn(cx) };
+        if backoff.puts_turn_off(&self.shared.pulse, std::time::Instant::now) {
+            // The busy future may be waiting for this core.
+            std::thread::yield_now();
+            return Poll::Ready(true);
+        }
+        let turn = self.turn(cx);
+        self.list.wake_followers(turn == Poll::Ready(true));
+        turn
     }
 
     /// Is ready with true to yield, and with false once no link is left.
@@ -82,7 +101,9 @@ impl Driver {
             let signal = self.due.pop_front().expect("it was counted");
             match self.pass(signal.id) {
                 Next::Sleep if signal.sleep() => continue,
-                Next::Sleep | Next::Spin => {}
+                Next::Sleep => {}
+                // A task that wakes itself also wakes an idle thread.
+                Next::Spin => yields |= self.backoff.is_some(),
                 Next::Yield => yields = true,
                 Next::End(cause) => {
                     self.end(signal.id, cause.as_ref(), true);

@@ -14,12 +14,15 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32, compiler_fence};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 
-/// The streak that makes a thread the favourite. Ending a favour interrupts other cores, so each time doubles it.
+/// The streak that makes a thread the favourite. Ending a favour interrupts other cores, so each short one doubles it,
+/// and each that has lasted halves it.
 const FIRST_STREAK: u32 = 1 << 10;
 const LONGEST_STREAK: u32 = 1 << 20;
+const LASTING: Duration = Duration::from_millis(4);
 
 /// A kernel before 4.14, or a sandbox, may lack the call. No thread is favoured then.
 static HAS_MEMBARRIER: LazyLock<bool> =
@@ -45,6 +48,7 @@ struct History {
     thread: usize,
     streak: u32,
     needed: u32,
+    favoured_since: Option<Instant>,
     /// One for each thread that has been the favourite. They stay until the lock is dropped.
     seats: Vec<Arc<Seat>>,
 }
@@ -80,7 +84,13 @@ impl<T> BiasedMutex<T> {
         let needed = if favours && *HAS_MEMBARRIER { FIRST_STREAK } else { u32::MAX };
         Self {
             favourite: AtomicPtr::new(std::ptr::from_ref(&NOBODY).cast_mut()),
-            history: Mutex::new(History { thread: 0, streak: 0, needed, seats: Vec::new() }),
+            history: Mutex::new(History {
+                thread: 0,
+                streak: 0,
+                needed,
+                favoured_since: None,
+                seats: Vec::new(),
+            }),
             value: UnsafeCell::new(value),
         }
     }
@@ -123,7 +133,9 @@ impl<T> BiasedMutex<T> {
         let mut history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
         if self.favourite().thread != NOBODY.thread {
             self.end_favour();
-            (history.streak, history.needed) = (0, LONGEST_STREAK.min(2 * history.needed));
+            let has_lasted = history.favoured_since.is_some_and(|it| it.elapsed() >= LASTING);
+            let needed = if has_lasted { history.needed / 2 } else { 2 * history.needed };
+            (history.streak, history.needed) = (0, needed.clamp(FIRST_STREAK, LONGEST_STREAK));
         }
         let thread = this_thread();
         let goes_on = std::mem::replace(&mut history.thread, thread) == thread;
@@ -136,7 +148,8 @@ impl<T> BiasedMutex<T> {
 
     /// Makes this thread the favourite, in its seat.
     #[cold]
-    fn begin_favour(&self, History { thread, seats, .. }: &mut History) -> &Seat {
+    fn begin_favour(&self, History { thread, seats, favoured_since, .. }: &mut History) -> &Seat {
+        *favoured_since = Some(Instant::now());
         let index = seats.iter().position(|seat| seat.thread == *thread).unwrap_or(seats.len());
         if index == seats.len() {
             seats.push(Arc::new(Seat { thread: *thread, occupied: AtomicU32::new(0) }));
@@ -213,13 +226,18 @@ mod tests {
     }
 
     #[test]
-    fn a_streak_earns_the_favour_and_a_visitor_doubles_its_price() {
+    fn a_streak_earns_the_favour_and_its_price_follows_how_soon_visitors_come() {
         let lock = BiasedMutex::new((), true);
         let streak = || (0..1 << 16).position(|_| is_seated(&lock.lock()));
         assert_eq!(streak(), Some(FIRST_STREAK as usize));
         assert_eq!(streak(), Some(0));
-        thread::scope(|scope| drop(scope.spawn(|| assert!(!is_seated(&lock.lock())))));
-        assert_eq!(streak(), Some(2 * FIRST_STREAK as usize));
+        let visit = |favoured_since| {
+            lock.history.lock().unwrap().favoured_since = favoured_since;
+            thread::scope(|scope| drop(scope.spawn(|| assert!(!is_seated(&lock.lock())))));
+            streak().unwrap() as u32 / FIRST_STREAK
+        };
+        let long_ago = Some(Instant::now() - LASTING);
+        assert_eq!([None, None, long_ago, long_ago, long_ago].map(visit), [2, 4, 2, 1, 1]);
     }
 
     #[test]

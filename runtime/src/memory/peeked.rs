@@ -59,9 +59,14 @@ impl Peeked<'_> {
     /// if none of them is there, or fewer than eight are there in all.
     #[inline(always)]
     pub(crate) fn word(&self, offset: usize) -> Option<u64> {
-        let at = self.len.checked_sub(8).filter(|_| offset < self.len)?.min(offset);
-        // SAFETY: eight bytes follow `at`.
-        Some(unsafe { load(self.start.as_ptr().add(at)) } >> (8 * (offset - at)))
+        let last = self.len.checked_sub(8)?;
+        if offset <= last {
+            // SAFETY: eight bytes follow `offset`.
+            return Some(unsafe { load(self.start.as_ptr().add(offset)) });
+        }
+        // SAFETY: eight bytes follow `last`.
+        (offset < self.len)
+            .then(|| unsafe { load(self.start.as_ptr().add(last)) } >> (8 * (offset - last)))
     }
 }
 

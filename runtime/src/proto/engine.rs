@@ -136,16 +136,18 @@ impl Engine {
     /// Takes `direct` bytes that the link put at the reader's target, and then `bytes`. An error ends
     /// the connection.
     pub(crate) fn feed(&mut self, id: ConnectionId, direct: usize, bytes: &[u8]) -> Result<()> {
-        let Self { config, peers, mailbox, regions, .. } = self;
-        let max_message_len = config.max_message_len();
-        Input { id, max_message_len, peers, mailbox, regions }.feed(direct, bytes)
+        self.input(id).feed(direct, bytes)
     }
 
     /// Takes short messages from the start of a link's `next` bytes, and returns how many bytes that has used up.
     pub(crate) fn feed_in_place(&mut self, id: ConnectionId, next: Peeked<'_>) -> Result<usize> {
+        self.input(id).feed_in_place(next)
+    }
+
+    #[inline(always)]
+    fn input(&mut self, id: ConnectionId) -> Input<'_> {
         let Self { config, peers, mailbox, regions, .. } = self;
-        let max_message_len = config.max_message_len();
-        Input { id, max_message_len, peers, mailbox, regions }.feed_in_place(next)
+        Input { id, max_message_len: config.max_message_len(), peers, mailbox, regions }
     }
 
     /// Takes the end of a piece of work from the link. An error ends the connection.

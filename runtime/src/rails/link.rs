@@ -70,7 +70,8 @@ impl Rails {
 /// Only `poll_read` reports a failure, so that it comes after the last byte.
 impl Link for Rails {
     fn properties(&self) -> Properties {
-        self.properties.clone()
+        // Each rail has windows of its own.
+        Properties { has_deep_queues: false, ..self.properties.clone() }
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox<'_>) -> Poll<Result<()>> {

@@ -60,7 +60,7 @@ pub trait Link: Send + 'static {
     }
 
     /// While `spinning`, passes follow one another without a wakeup: look at the device each time,
-    /// and do not arm it. A whole pass follows a change to `false` before the task sleeps.
+    /// and do not arm it. That is with the `spin` setting, and in a burst of short messages. A whole pass follows a change to `false` before the task sleeps.
     ///
     /// A pass also runs with this set once the peer's process is known to be gone, to collect what
     /// it sent last.
@@ -126,6 +126,9 @@ pub struct Properties {
     pub piece_len: usize,
     /// How many bytes of short messages are worth a write. A task that sends without pause writes at this many.
     pub batch_len: usize,
+    /// Whether the link can take many more bytes than its path holds, as a socket does. The runtime then limits what
+    /// large payloads have in flight, so that short messages do not wait behind them.
+    pub has_deep_queues: bool,
     /// Whether the link does [`Work::Send`] and [`Work::Receive`]. Both ends must agree.
     pub placement: bool,
     /// Facts for people, such as `("device", "mlx5_0")`.
@@ -145,6 +148,7 @@ impl Default for Properties {
             eager_limit: 64 << 10,
             piece_len: 256 << 10,
             batch_len: 256 << 10,
+            has_deep_queues: false,
             placement: false,
             details: Vec::new(),
             route: None,

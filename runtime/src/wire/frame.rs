@@ -254,6 +254,10 @@ frames! {
     24 Block { offset: usize, len: usize },
     /// `Credit` for one lane. While `blocked`, no header credit is coming soon. It needs the feature `LANES`.
     25 LaneCredit { lane: Lane, headers: u64, bytes: u64, full: bool, blocked: bool },
+    /// Asks for `Reached`. It needs the feature `MARKS`.
+    26 Mark {},
+    /// The stream has been read up to the oldest unanswered `Mark`.
+    27 Reached {},
 }
 
 impl Header {
@@ -278,14 +282,17 @@ impl Header {
         Some((Self::get(&mut rest).ok()?, rest))
     }
 
-    /// The same for the commonest kind: the user's, unconfirmed, and with a tiny payload that is all there.
+    /// The same for the user's, unconfirmed, with a tiny payload. Returns [`TINY`] bytes from the payload's start, if so
+    /// many are there, and the frame's length.
     #[inline(always)]
-    pub(crate) fn decode_tiny(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (&[1, 0, tag @ .., len], rest) = bytes.split_first_chunk::<SHORTEST_MESSAGE>()? else {
-            return None;
-        };
-        let header = Self { tag: u64::from_le_bytes(tag), len: len.into(), ..Self::default() };
-        (header.len <= TINY.min(rest.len())).then_some((header, rest))
+    pub(crate) fn decode_tiny(bytes: &[u8]) -> Option<(Self, &[u8; TINY], usize)> {
+        let (words, _) = bytes.first_chunk::<16>()?.as_chunks();
+        let (tag, len, start) = Self::decode_short([words[0], words[1]].map(u64::from_le_bytes))?;
+        (len <= TINY).then_some((
+            Self { tag, len, ..Self::default() },
+            bytes[start..].first_chunk()?,
+            start + len,
+        ))
     }
 
     /// Decodes a `Message` frame that is the user's, unconfirmed and under 16 KiB, from its first two little-endian

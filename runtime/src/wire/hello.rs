@@ -36,8 +36,10 @@ impl Features {
     pub(crate) const LANES: Self = Self(32);
     /// An endpoint can run over several links.
     pub(crate) const RAILS: Self = Self(64);
+    /// A sender can ask how far its stream has been read.
+    pub(crate) const MARKS: Self = Self(128);
     /// All that this release has.
-    pub(crate) const SUPPORTED: Self = Self(2 * Self::RAILS.0 - 1);
+    pub(crate) const SUPPORTED: Self = Self(2 * Self::MARKS.0 - 1);
 
     pub(crate) fn shared_with(self, other: Self) -> Self {
         Self(self.0 & other.0)

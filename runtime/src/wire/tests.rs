@@ -17,7 +17,7 @@ fn number() -> impl Strategy<Value = u64> + Clone {
 }
 
 fn frame() -> impl Strategy<Value = Frame> {
-    (0..25usize, [number(), number(), number(), number()], any::<bool>()).prop_map(
+    (0..27usize, [number(), number(), number(), number()], any::<bool>()).prop_map(
         |(kind, [a, b, c, d], flag)| {
             let (len, space) = (b as usize, [0, 0, 1, 2, 16, u32::MAX][c as usize % 6]);
             let call = if space == 0 { 0 } else { d };
@@ -60,6 +60,8 @@ fn frame() -> impl Strategy<Value = Frame> {
                     full: flag,
                     blocked: d == 0,
                 },
+                Frame::Mark {},
+                Frame::Reached {},
             ][kind]
         },
     )

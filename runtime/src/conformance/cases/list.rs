@@ -187,6 +187,7 @@ macro_rules! __conformance_cases {
             }
             threads {
                 tasks_share_one_endpoint_for_everything
+                futures_outside_any_task_send_and_receive_bursts
                 racing_and_cancelling_receivers_get_each_message_once
                 a_plain_thread_uses_an_endpoint_without_tokio
             }
@@ -202,6 +203,8 @@ macro_rules! __conformance_cases {
                 an_idle_endpoint_does_not_wake
                 ping_pong_across_threads_never_stalls
                 a_send_that_is_always_ready_still_yields
+                a_link_sleeps_again_after_each_burst
+                an_endpoint_closes_when_it_is_dropped_after_a_burst
                 a_small_message_does_not_wait_for_a_large_one
                 a_worker_is_dropped_at_once_after_heavy_traffic
             }

@@ -77,3 +77,20 @@ fn fails<T>(result: Result<T>, kind: ErrorKind) -> Error {
     assert_eq!(error.kind(), kind, "{error}");
     error
 }
+
+/// Mostly tiny, as the messages of a burst are.
+fn length_in_burst(index: usize) -> usize {
+    if index % 64 == 63 { 3000 } else { index % 40 }
+}
+
+async fn send_burst(to: Endpoint, count: usize) {
+    for index in 0..count {
+        to.send(TAG, pattern(index, length_in_burst(index))).await.unwrap();
+    }
+}
+
+async fn receive_burst(from: Endpoint, count: usize) {
+    for index in 0..count {
+        check(&from.recv(TAG).await.unwrap(), index, length_in_burst(index));
+    }
+}

@@ -94,3 +94,21 @@ pub(super) async fn a_plain_thread_uses_an_endpoint_without_tokio(rig: Rig) {
     a.close().await.unwrap();
     ended.await.unwrap();
 }
+
+pub(super) async fn futures_outside_any_task_send_and_receive_bursts(rig: Rig) {
+    let (Pair { a, b, .. }, count) = (&rig.pair().await, rig.scaled(100_000));
+    let on_thread = |side: BoxFuture<'static, ()>| {
+        let (runtime, (done, ended)) =
+            (tokio::runtime::Handle::current(), tokio::sync::oneshot::channel());
+        std::thread::spawn(move || {
+            runtime.block_on(side);
+            done.send(())
+        });
+        ended
+    };
+    for (from, to) in [(a, b), (b, a)] {
+        let sides =
+            [send_burst(from.clone(), count).boxed(), receive_burst(to.clone(), count).boxed()];
+        try_join_all(sides.map(on_thread)).await.unwrap();
+    }
+}

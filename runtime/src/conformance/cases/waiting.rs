@@ -47,6 +47,40 @@ pub(super) async fn a_send_that_is_always_ready_still_yields(rig: Rig) {
     assert!(futures::poll!(&mut sending).is_pending());
 }
 
+pub(super) async fn a_link_sleeps_again_after_each_burst(rig: Rig) {
+    let pair = &rig.pair().await;
+    for count in [31, 33, 200, rig.scaled(50_000)] {
+        let (a, b) = (pair.a.clone(), pair.b.clone());
+        let sides = [tokio::spawn(send_burst(a, count)), tokio::spawn(receive_burst(b, count))];
+        try_join_all(sides).await.unwrap();
+        // Only a link that has slept counts a wakeup.
+        let wakeups = || [&pair.a, &pair.b].map(|end| end.counters().wakeups);
+        let before = wakeups();
+        while wakeups().iter().zip(before).any(|(now, before)| *now == before) {
+            assert!(timeout(Duration::from_millis(10), pair.b.recv(TAG)).await.is_err());
+            pair.sync().await;
+        }
+    }
+}
+
+pub(super) async fn an_endpoint_closes_when_it_is_dropped_after_a_burst(rig: Rig) {
+    for elsewhere in [false, true] {
+        let Pair { a, b, worker_a: _worker_a, worker_b: _worker_b } = rig.pair().await;
+        send_burst(a.clone(), 60).await;
+        a.flush().await.unwrap();
+        let handle = std::sync::Arc::downgrade(&b.0);
+        // Without a budget, the task does not yield before the drop.
+        tokio::task::unconstrained(receive_burst(b.clone(), 60)).await;
+        if elsewhere {
+            std::thread::spawn(|| drop(b)).join().unwrap();
+        } else {
+            drop(b);
+            assert_eq!(handle.strong_count(), 0);
+        }
+        assert_eq!(a.closed().await.kind(), ErrorKind::Closed);
+    }
+}
+
 pub(super) async fn a_small_message_does_not_wait_for_a_large_one(rig: Rig) {
     let Pair { a, b, .. } = &rig.pair_with(settings().receive_budget(64 << 10)).await;
     a.send(TAG, pattern(1, LARGE)).await.unwrap();

@@ -15,13 +15,13 @@ use tokio::net::TcpStream;
 pub(crate) use self::polling::Look;
 pub(crate) use self::sending::Sent;
 use super::mappings::{Copied, Mappings};
-use super::pace::{BUSY_FROM, Pace};
+use super::pace::{BUSY_FROM, Pace, uptime};
 use super::pinning::pin_destination;
 use super::ready::LinkSignal;
 use crate::context::Resources;
 use crate::proto::{ConnectionId, Engine, Event};
 use crate::rails::Board;
-use crate::transport::{Completion, Inbox, Link, LinkCounters, Work};
+use crate::transport::{Completion, Inbox, Link, LinkCounters, Peeked, Work};
 use crate::{Error, Result, TransportInfo};
 
 /// No multiple of a page. On Zen 3 the kernel's copy is over ten times slower while its destination is
@@ -43,6 +43,7 @@ pub(crate) struct EndpointInfo {
     pub(crate) transport: TransportInfo,
     /// Whether this side may map the peer's regions.
     pub(crate) maps_regions: bool,
+    pub(crate) batch_len: usize,
     pub(crate) calls: AtomicU64,
     pub(crate) datagram_ports: AtomicU64,
     pub(crate) certificate: Option<Box<[u8]>>,
@@ -110,6 +111,8 @@ pub(super) struct Slot {
     /// Whether a receive has taken a message from the link since a pass last found any.
     takes_directly: bool,
     asleep: bool,
+    /// Whether the link has been told to arrange no wakeups, since passes follow without them.
+    unarmed: bool,
     /// It is zero without coalescing.
     batch_len: usize,
     batch: Batch,
@@ -121,18 +124,25 @@ pub(super) struct Slot {
     counted: LinkCounters,
 }
 
+/// The link's next bytes, if it shows any.
+#[inline(always)]
+fn shown(link: &mut Box<dyn Link>) -> Option<Peeked<'_>> {
+    link.peek().filter(|bytes| !bytes.is_empty())
+}
+
 impl Slot {
     pub(super) fn new(
         context: Arc<Resources>,
-        (link, batch_len): (Box<dyn Link>, usize),
+        link: Box<dyn Link>,
+        info: &EndpointInfo,
         socket: Option<TcpStream>,
         signal: Arc<LinkSignal>,
     ) -> Self {
         Self {
             id: signal.id,
             link: Some(link),
-            mappings: None,
-            rails: None,
+            mappings: info.maps_regions.then(Box::default),
+            rails: info.rails.clone(),
             socket: socket.map(|socket| (socket, signal.socket_waker())),
             waker: signal.clone().into(),
             signal,
@@ -142,7 +152,8 @@ impl Slot {
             unreadable: false,
             takes_directly: false,
             asleep: false,
-            batch_len: if context.config.coalesce() { batch_len } else { 0 },
+            unarmed: false,
+            batch_len: if context.config.coalesce() { info.batch_len } else { 0 },
             batch: Batch::default(),
             in_bursts: false,
             pace: Pace::new(context.config.spin()),
@@ -194,7 +205,7 @@ impl Slot {
         }
 
         let (tally, link) = (&connection.arrivals.tally, &mut self.link);
-        let has_unread = || link.as_mut().and_then(|it| it.peek()).is_some_and(|it| !it.is_empty());
+        let has_unread = || link.as_mut().and_then(shown).is_some();
         let read = match self.pace.pauses(tally.taken, tally.present, has_unread) {
             true => Progress::CutShort,
             // One message wakes a receive that has run dry, and those after it take theirs where they lie.
@@ -218,16 +229,17 @@ impl Slot {
             return Ok(Next::End(None));
         }
 
-        let was_spinning = self.pace.is_spinning();
-        self.pace.end_pass(step > Progress::Idle || active || polled);
-        if self.pace.is_spinning() != was_spinning {
-            link.set_spinning(!was_spinning);
-        }
+        let (was_unarmed, moved) = (self.unarmed, step > Progress::Idle || active || polled);
+        self.pace.end_pass(moved);
+        // A wakeup in the middle of a stream would only bring a second thread to the lock.
+        let busy = self.pace.taken_lately() + u64::from(queued) >= BUSY_FROM;
+        let has_more =
+            step > Progress::Idle && !engine.connection(self.id).output.outbox.is_empty();
+        self.set_unarmed(self.pace.is_spinning() || busy || was_unarmed && has_more);
         Ok(if step == Progress::CutShort || engine.connection(self.id).output.is_transmit_due() {
             Next::Yield
-        } else if was_spinning || self.pace.is_spinning() {
-            // After spinning stops, one more pass arms the link.
-            let busy = self.pace.taken_lately() + u64::from(queued) >= BUSY_FROM;
+        } else if was_unarmed || self.unarmed {
+            // After that stops, one more pass arms the link.
             // A pass that only served the peer has woken no task to make way for.
             let woke = received > Progress::Idle && engine.events().has_news();
             if woke || busy { Next::Yield } else { Next::Spin }
@@ -235,6 +247,13 @@ impl Slot {
             self.asleep = true;
             Next::Sleep
         })
+    }
+
+    #[inline]
+    fn set_unarmed(&mut self, unarmed: bool) {
+        if std::mem::replace(&mut self.unarmed, unarmed) != unarmed {
+            self.link.iter_mut().for_each(|link| link.set_spinning(unarmed));
+        }
     }
 
     fn read(&mut self, engine: &mut Engine, scratch: &mut Vec<u8>) -> Result<Progress> {
@@ -262,7 +281,7 @@ impl Slot {
     #[inline(always)]
     fn read_in_place(&mut self, engine: &mut Engine) -> Result<usize> {
         let Some(link) = self.link.as_mut().filter(|_| !self.unreadable) else { return Ok(0) };
-        let Some(next) = link.peek().filter(|it| !it.is_empty()) else { return Ok(0) };
+        let Some(next) = shown(link) else { return Ok(0) };
         let used = engine.feed_in_place(self.id, next).inspect_err(|_| self.unreadable = true)?;
         if used > 0 {
             link.consume(used);
@@ -338,6 +357,7 @@ impl Slot {
         let Some(link) = &mut self.link else { return Ok(Progress::Idle) };
         let mut total = 0;
         for _ in 0..CALLS_PER_STEP {
+            engine.connection(self.id).note_time(uptime);
             let more = engine.transmit(self.id);
             let (connection, events) = engine.split(self.id);
             let output = &mut connection.output;

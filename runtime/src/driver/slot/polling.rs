@@ -1,6 +1,6 @@
 //! What a future does before it waits: it looks at the link itself, which saves the trip through the scheduler.
 
-use super::{Progress, SCRATCH_LEN, Slot};
+use super::{Progress, SCRATCH_LEN, Slot, shown};
 use crate::driver::pace::Patience;
 use crate::proto::{Delivery, Engine, Wanted};
 
@@ -20,40 +20,44 @@ pub(crate) enum Look {
 
 impl Slot {
     /// Takes the message that is next in the link, as [`Engine::take_direct`] does, or that comes while this polls.
-    #[inline(never)]
+    #[inline(always)]
     pub(in crate::driver) fn take_direct(
         &mut self,
         engine: &mut Engine,
         scratch: &mut Vec<u8>,
-        wanted: &Wanted<'_>,
+        wanted: Wanted<'_>,
         to: &mut Delivery,
         patience: &mut Patience,
     ) -> Look {
-        let mut tries = None;
+        let mut peeks_left = None;
         while let Some(link) = self.link.as_mut().filter(|_| !self.unreadable)
             && let Some(bytes) = link.peek()
         {
-            if !bytes.is_empty() {
-                let Some(len) = engine.take_direct((self.id, bytes), *wanted, to) else { break };
-                link.consume(len);
-                self.batch.begun &= !self.expects_reply();
-                (self.batch.received, self.takes_directly) = (true, true);
-                return Look::Taken;
+            if bytes.is_empty() {
+                peeks_left = Some(match peeks_left {
+                    Some(0) => return self.on_nothing_found(patience),
+                    Some(left) => left - 1,
+                    None if engine.connection(self.id).output.has_work_in_flight() => break,
+                    None if !self.may_busy_poll(engine, patience) => return Look::Wait,
+                    None if self.awaits_reply() => PEEKS_PER_LOCK,
+                    None => 0,
+                });
+                continue;
             }
-            tries = Some(match tries {
-                Some(0) => {
-                    self.batch.found_nothing = true;
-                    patience.spend(false);
-                    return Look::Again;
-                }
-                Some(left) => left - 1,
-                None if engine.connection(self.id).output.has_work_in_flight() => break,
-                None if !self.may_busy_poll(engine, patience) => return Look::Wait,
-                None if self.expects_reply() => PEEKS_PER_LOCK,
-                None => 0,
-            });
+            let Some(len) = engine.take_direct((self.id, bytes), wanted, to) else { break };
+            link.consume(len);
+            self.on_reply();
+            (self.batch.received, self.takes_directly) = (true, true);
+            return Look::Taken;
         }
         self.read_instead(engine, scratch, patience)
+    }
+
+    #[inline(always)]
+    fn on_nothing_found(&mut self, patience: &mut Patience) -> Look {
+        self.batch.found_nothing = true;
+        patience.spend(false);
+        Look::Again
     }
 
     #[inline(never)]
@@ -77,19 +81,37 @@ impl Slot {
         engine: &mut Engine,
         scratch: &mut Vec<u8>,
     ) -> bool {
-        let reader = &engine.connection(self.id).reader;
+        let connection = engine.connection(self.id);
         let link = self.link.as_mut().filter(|_| self.failure.is_none());
-        let Some(bytes) = link.and_then(|link| link.peek()).filter(|it| !it.is_empty()) else {
+        let Some(reach) = link.and_then(shown).and_then(|it| connection.reader.within_frame(it))
+        else {
             return false;
         };
-        let Some(reach) = reader.within_frame(bytes) else { return false };
+        let received = connection.output.counters.messages_received;
         match self.read_once(engine, scratch, reach, 1) {
             Ok(_) => (self.batch.received, self.takes_directly) = (true, true),
             Err(cause) => self.fail(cause, engine),
         }
+        if engine.connection(self.id).output.counters.messages_received > received {
+            self.on_reply();
+        }
         // Only a pass answers what has been read.
         self.schedule(engine);
         true
+    }
+
+    /// Reads and writes as the pass would that is due. Its other work, and any failure, are left to that.
+    pub(in crate::driver) fn stand_in(&mut self, engine: &mut Engine, scratch: &mut Vec<u8>) {
+        if !self.scheduled || self.failure.is_some() || self.link.is_none() {
+            return;
+        }
+        // A sender needs the peer's credit. A receiver reads for itself when it runs dry.
+        if self.batch.queued > 0
+            && let Err(cause) = self.read_once(engine, scratch, SCRATCH_LEN, 1)
+        {
+            self.fail(cause, engine);
+        }
+        self.write_now(engine);
     }
 
     /// Whether one operation has just left whole, and the application does not start them in bursts.
@@ -98,18 +120,29 @@ impl Slot {
         self.batch.begun && self.batch.queued == 0 && !self.in_bursts
     }
 
-    /// Futures poll a spinning link until they find nothing. They go on beyond that if a reply is to be expected.
     #[inline(always)]
+    fn awaits_reply(&self) -> bool {
+        self.expects_reply() && self.pace.is_spinning()
+    }
+
+    /// If a reply was expected, the next operation is the first of its batch again.
+    #[inline(always)]
+    fn on_reply(&mut self) {
+        self.batch.begun &= !self.expects_reply();
+    }
+
+    /// Futures poll an unarmed link until they find nothing. They go on beyond that if it spins and a reply is due.
+    #[inline(never)]
     fn may_busy_poll(&mut self, engine: &mut Engine, patience: &Patience) -> bool {
-        (!self.batch.found_nothing || self.expects_reply())
+        (!self.batch.found_nothing || self.awaits_reply())
             && !patience.is_spent()
-            && self.pace.allows_busy_poll()
+            && (self.pace.allows_busy_poll() || self.unarmed && !self.pace.is_spinning())
             && self.failure.is_none()
             && engine.connection(self.id).output.is_flushed()
             && !self.mappings.as_ref().is_some_and(|it| it.has_work())
     }
 
-    /// Polls a spinning link for a future that would otherwise wait. Returns whether the future should look again.
+    /// Polls an unarmed link for a future that would otherwise wait. Returns whether the future should look again.
     #[inline]
     pub(in crate::driver) fn busy_poll(
         &mut self,
@@ -122,7 +155,7 @@ impl Slot {
         }
         let expects_reply = self.expects_reply();
         let has_work = engine.connection(self.id).output.has_work_in_flight();
-        let tries = if expects_reply { POLLS_PER_LOCK } else { 1 };
+        let tries = if self.awaits_reply() { POLLS_PER_LOCK } else { 1 };
         let (rounds, tries) = if has_work { (tries, 1) } else { (1, tries) };
         for _ in 0..rounds {
             let mut step = self
@@ -144,8 +177,7 @@ impl Slot {
             patience.spend(true);
             return true;
         }
-        self.batch.found_nothing = true;
-        patience.spend(false);
+        self.on_nothing_found(patience);
         true
     }
 }

@@ -4,6 +4,7 @@
 use std::task::{Context, Poll};
 
 use super::{Progress, Slot};
+use crate::driver::pace::BUSY_FROM;
 use crate::proto::Engine;
 
 /// What a message counts for in a batch: a header, and its payload up to a limit, since a long one may wait for a
@@ -88,6 +89,9 @@ impl Slot {
     #[inline(never)]
     pub(in crate::driver) fn write_now(&mut self, engine: &mut Engine) {
         if self.failure.is_none() {
+            if self.scheduled && u64::from(self.batch.queued) >= BUSY_FROM {
+                self.set_unarmed(true);
+            }
             match self.write(engine) {
                 Ok(Progress::CutShort) => self.schedule(engine),
                 // Only a pass flushes the link, which a close may be waiting for.

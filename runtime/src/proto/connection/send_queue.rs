@@ -365,11 +365,17 @@ impl SendQueue {
     }
 
     /// Emits the next piece of a payload that is streaming, if there is one.
-    pub(super) fn emit_data(&mut self, piece_len: usize, output: &mut Output, events: &mut Events) {
-        let Some(Offered { seq, payload, charge }) = self.streaming.front_mut() else { return };
+    pub(super) fn emit_data(
+        &mut self,
+        piece_len: usize,
+        output: &mut Output,
+        events: &mut Events,
+    ) -> usize {
+        let Some(Offered { seq, payload, charge }) = self.streaming.front_mut() else { return 0 };
         let (piece, charge) = (payload.split_to(piece_len), *charge);
-        self.streamed += piece.len();
-        output.emit(Frame::Data { seq: *seq, len: piece.len() });
+        let len = piece.len();
+        self.streamed += len;
+        output.emit(Frame::Data { seq: *seq, len });
         output.outbox.push(piece);
         if payload.is_empty() {
             self.streamed = 0;
@@ -379,6 +385,7 @@ impl SendQueue {
             self.streamed = 0;
             self.streaming.rotate_left(1);
         }
+        len
     }
 }
 

@@ -59,7 +59,12 @@ impl Connection {
 
     #[inline(always)]
     fn has_bulk(&self) -> bool {
-        self.sends.is_streaming() || self.responder.has_response() || self.initiator.has_piece()
+        self.may_stream() || self.responder.has_response() || self.initiator.has_piece()
+    }
+
+    #[inline(always)]
+    fn may_stream(&self) -> bool {
+        self.sends.is_streaming() && self.window.has_room()
     }
 
     /// Gives pieces of payloads, answers and accesses their turns while the outbox is short, so that a
@@ -83,8 +88,11 @@ impl Connection {
                 let takes_blocks = self.parameters.features.has(Features::BLOCKS);
                 self.initiator.emit(piece_len, takes_blocks, &mut self.output);
             }
-            if self.sends.is_streaming() {
-                self.sends.emit_data(piece_len, &mut self.output, events);
+            if self.may_stream() {
+                let len = self.sends.emit_data(piece_len, &mut self.output, events);
+                if self.window.on_piece(len, !self.sends.is_streaming()) {
+                    self.output.emit(Frame::Mark {});
+                }
             }
         }
         false

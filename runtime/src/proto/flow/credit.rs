@@ -44,15 +44,6 @@ impl Window {
         self.promised.saturating_sub(self.floor) * self.cost
     }
 
-    #[inline(always)]
-    fn spend(&mut self, units: u64, budget: &Budget) -> Result<()> {
-        if units > self.promised {
-            return Err(Error::protocol("a message without credit"));
-        }
-        self.take(units, budget);
-        Ok(())
-    }
-
     /// `units` are promised.
     #[inline(always)]
     fn take(&mut self, units: u64, budget: &Budget) {
@@ -120,6 +111,30 @@ impl LaneCredit {
     fn is_low(&self) -> bool {
         self.headers.is_low() || self.bytes.is_low()
     }
+
+    #[inline(always)]
+    fn covers(&self, messages: u64, eager: usize) -> bool {
+        self.headers.promised >= messages && self.bytes.promised >= eager as u64
+    }
+
+    /// Takes credit that it [covers](Self::covers), and returns whether that leaves it low.
+    #[inline(always)]
+    fn take(&mut self, messages: u64, eager: usize) -> bool {
+        let budget = &*self.held.account.budget;
+        self.headers.take(messages, budget);
+        if eager > 0 {
+            self.bytes.take(eager as u64, budget);
+        }
+        self.headers.is_low() || eager > 0 && self.bytes.is_low()
+    }
+
+    #[inline(always)]
+    fn spend(&mut self, messages: u64, eager: usize) -> Result<bool> {
+        match self.covers(messages, eager) {
+            true => Ok(self.take(messages, eager)),
+            false => Err(Error::protocol("a message without credit")),
+        }
+    }
 }
 
 /// One sender's credit, as its receiver sees it. The lanes share the receive budget, since a lane without
@@ -176,12 +191,7 @@ impl Credit {
             let fits = eager <= LONGEST_PIECE;
             return if fits { Ok(()) } else { Err(Error::protocol("a long reply, unasked")) };
         };
-        let budget = &*lane.held.account.budget;
-        lane.headers.spend(1, budget)?;
-        if eager > 0 {
-            lane.bytes.spend(eager as u64, budget)?;
-        }
-        self.low |= lane.is_low();
+        self.low |= lane.spend(1, eager)?;
         Ok(())
     }
 
@@ -193,21 +203,13 @@ impl Credit {
     /// Whether the sender has the credit for one of the user's messages with `eager` bytes.
     #[inline(always)]
     pub(crate) fn covers_message(&self, eager: usize) -> bool {
-        let lane = &self.lanes[Lane::Messages as usize];
-        lane.headers.promised > 0 && lane.bytes.promised >= eager as u64
+        self.lanes[Lane::Messages as usize].covers(1, eager)
     }
 
     /// Takes that credit.
     #[inline(always)]
     pub(crate) fn spend_on_message(&mut self, eager: usize) {
-        let lane = &mut self.lanes[Lane::Messages as usize];
-        let budget = &*lane.held.account.budget;
-        lane.headers.take(1, budget);
-        self.low |= lane.headers.is_low();
-        if eager > 0 {
-            lane.bytes.take(eager as u64, budget);
-            self.low |= lane.bytes.is_low();
-        }
+        self.low |= self.lanes[Lane::Messages as usize].take(1, eager);
     }
 
     /// Takes the credit for tiny messages, and holds it for the in-order queue.
@@ -215,8 +217,7 @@ impl Credit {
     pub(crate) fn spend_on_tiny(&mut self, count: u64) -> Result<()> {
         let lane = &mut self.lanes[Lane::Messages as usize];
         lane.held.grow(count, 0);
-        lane.headers.spend(count, &lane.held.account.budget)?;
-        self.low |= lane.headers.is_low();
+        self.low |= lane.spend(count, 0)?;
         Ok(())
     }
 

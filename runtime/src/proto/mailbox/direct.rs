@@ -61,7 +61,9 @@ impl Mailbox {
         (to.header, to.source) = (header, source);
         connection.on_taken_directly(buffer_len(header.len));
         count_whole(connection, header.len);
-        self.credit_returned(source, peers);
+        if self.is_credit_awaited(connection) {
+            self.credit_returned(source, peers);
+        }
         Some(start + header.len)
     }
 }

@@ -37,19 +37,13 @@ pub(super) struct ShortMessage {
 
 impl ShortMessage {
     #[inline(always)]
-    pub(super) fn label(&self) -> Label {
-        Label { tag: self.tag, space: Space::USER, source: self.source }
+    fn new(source: ConnectionId, order: u64, header: Header, tiny: Tiny) -> Self {
+        Self { tiny, tag: header.tag, order, source, len: header.len as u32 }
     }
 
-    /// `buffer` is the one that left the queue with it.
     #[inline(always)]
-    fn deliver(&self, buffer: Option<Buffer>, to: &mut Delivery) {
-        to.header = Header { tag: self.tag, len: self.len as usize, ..Header::default() };
-        to.source = self.source;
-        match buffer {
-            Some(buffer) => to.payload = Payload::Buffer(buffer),
-            None => *to.payload.tiny_mut() = self.tiny,
-        }
+    pub(super) fn label(&self) -> Label {
+        Label { tag: self.tag, space: Space::USER, source: self.source }
     }
 }
 
@@ -57,6 +51,13 @@ impl ShortMessage {
 struct Queue {
     messages: VecDeque<ShortMessage>,
     buffers: VecDeque<Buffer>,
+}
+
+impl Queue {
+    #[inline(never)]
+    fn deliver_buffer(&mut self, to: &mut Delivery) {
+        to.payload = Payload::Buffer(self.buffers.pop_front().expect("a longer message has one"));
+    }
 }
 
 #[derive(Default)]
@@ -98,13 +99,7 @@ impl InOrder {
             self.prepare(source, order);
         }
         let (queue, _) = &mut self.queues[source.index()];
-        let blank = ShortMessage {
-            tiny: Tiny([0; TINY]),
-            tag: 0,
-            order: 0,
-            source: Default::default(),
-            len: 0,
-        };
+        let blank = ShortMessage::new(Default::default(), 0, Header::default(), Tiny([0; TINY]));
         let tiny = match payload {
             Payload::Tiny(tiny) => tiny,
             Payload::Buffer(buffer) => {
@@ -116,7 +111,7 @@ impl InOrder {
         // It is built in place, since copying an entry whose fields were just written stalls the CPU.
         queue.messages.push_back(blank);
         *queue.messages.back_mut().expect("it was just pushed") =
-            ShortMessage { tiny, tag: header.tag, order, source, len: header.len as u32 };
+            ShortMessage::new(source, order, header, tiny);
         self.len += 1;
     }
 
@@ -133,16 +128,8 @@ impl InOrder {
             let messages = &mut self.queues[source.index()].0.messages;
             messages.reserve(1);
             let had = messages.len();
-            for (order, Header { tag, len, .. }, tiny) in
-                run.by_ref().take(messages.capacity() - had)
-            {
-                messages.push_back(ShortMessage {
-                    tiny: Tiny(*tiny),
-                    tag,
-                    order,
-                    source,
-                    len: len as u32,
-                });
+            for (order, header, tiny) in run.by_ref().take(messages.capacity() - had) {
+                messages.push_back(ShortMessage::new(source, order, header, Tiny(*tiny)));
             }
             self.len += messages.len() - had;
         }
@@ -169,14 +156,13 @@ impl InOrder {
     /// The first message from `source`, or with `None` the earliest of all.
     #[inline(always)]
     pub(super) fn first(&mut self, source: Option<ConnectionId>) -> Option<&ShortMessage> {
-        if self.is_empty() {
-            return None;
-        }
-        let index = match source {
-            Some(source) => source.index(),
-            None => self.earliest_sender(),
-        };
+        let index = self.sender(source)?;
         self.queues.get(index)?.0.messages.front()
+    }
+
+    #[inline(always)]
+    fn sender(&mut self, source: Option<ConnectionId>) -> Option<usize> {
+        (!self.is_empty()).then(|| source.map_or_else(|| self.earliest_sender(), Id::index))
     }
 
     /// Some queue has a message.
@@ -198,20 +184,32 @@ impl InOrder {
         }
     }
 
-    /// Takes the first message from `source`, which has one, and returns its order.
+    /// Takes the [`first`](Self::first) message if it `is_wanted`.
     #[inline(always)]
-    pub(super) fn pop(&mut self, source: ConnectionId, to: &mut Delivery) -> u64 {
-        let (queue, _) = &mut self.queues[source.index()];
-        let message = queue.messages.front().expect("it has a message");
-        let buffer = if message.len as usize > TINY { queue.buffers.pop_front() } else { None };
-        message.deliver(buffer, to);
-        let order = message.order;
+    pub(super) fn pop_if(
+        &mut self,
+        source: Option<ConnectionId>,
+        is_wanted: impl FnOnce(&ShortMessage) -> bool,
+        to: &mut Delivery,
+    ) -> Option<ShortMessage> {
+        let index = self.sender(source)?;
+        let (queue, _) = self.queues.get_mut(index)?;
+        let message = *queue.messages.front()?;
+        if !is_wanted(&message) {
+            return None;
+        }
         queue.messages.pop_front();
         self.len -= 1;
+        to.header = Header { tag: message.tag, len: message.len as usize, ..Header::default() };
+        to.source = message.source;
+        match message.len as usize {
+            ..=TINY => *to.payload.tiny_mut() = message.tiny,
+            _ => queue.deliver_buffer(to),
+        }
         if queue.messages.is_empty() && queue.messages.capacity() > KEPT_CAPACITY {
             give_up_room(queue, &mut self.spare);
         }
-        order
+        Some(message)
     }
 }
 
@@ -242,14 +240,14 @@ mod tests {
                 let from = Some(sender(((order + step) % 8) as usize)).filter(|it| it.index() < 5);
                 let due =
                     waiting.iter().position(|&(_, source)| from.is_none_or(|it| it == source));
-                let found = queues.first(from).map(|it| it.source);
-                let found = found.map(|it| (queues.pop(it, &mut Delivery::default()), it));
+                let found = queues.pop_if(from, |_| true, &mut Delivery::default());
+                let found = found.map(|it| (it.order, it.source));
                 assert_eq!(found, due.map(|it| waiting.remove(it)));
             }
         }
         for (order, source) in waiting {
             assert_eq!(queues.first(None).map(|it| it.order), Some(order));
-            queues.pop(source, &mut Delivery::default());
+            queues.pop_if(Some(source), |_| true, &mut Delivery::default());
         }
         assert!(queues.is_empty());
         assert!(queues.queues.iter().all(|(it, _)| it.messages.capacity() <= KEPT_CAPACITY));

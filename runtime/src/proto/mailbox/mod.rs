@@ -5,6 +5,7 @@
 //! makes dropping a receive safe. A message holds credit exactly while it waits unmatched. Outside a
 //! call, the only unplaced messages are unwanted ones whose payload is still on its way.
 
+mod arriving;
 mod direct;
 mod ending;
 mod in_order;
@@ -28,7 +29,7 @@ use super::event::{Event, Events};
 use super::flow::Budget;
 use super::ids::{ConnectionId, MessageId, ReceiveId};
 use super::matching::{Label, Matcher, Pattern, Placement};
-use crate::memory::{Pool, Span};
+use crate::memory::Pool;
 use crate::wire::frame::{FetchMode, Frame, Header, Seq, Space};
 use crate::{Error, Result};
 
@@ -80,174 +81,12 @@ fn count_whole(connection: &mut Connection, len: usize) {
     connection.output.counters.bytes_received += len as u64;
 }
 
-/// What arrives. An error ends the connection.
 impl Mailbox {
     pub(super) fn new(pool: Arc<Pool>, budget: Arc<Budget>) -> Self {
         let (matcher, in_order, starved) = Default::default();
         Self { matcher, in_order, pool, budget, starved, closed: None, tentative: Vec::new() }
     }
 
-    /// Takes the tiny messages at the start of `bytes` that wait in order, and accounts for them together.
-    /// Returns what follows them, if there are any.
-    #[inline(always)]
-    pub(super) fn on_tiny_run<'a>(
-        &mut self,
-        source: ConnectionId,
-        mut bytes: &'a [u8],
-        peers: &mut Peers,
-    ) -> Result<Option<&'a [u8]>> {
-        let connection = &mut peers.connections[source];
-        let most = if self.tentative.is_empty() { connection.messages_allowed() } else { 0 };
-        let (matcher, mut total) = (&mut self.matcher, 0);
-        let next = || {
-            // Copying a fixed length is faster, so the last few of a read go the long way.
-            let (header, rest) = Header::decode_tiny(bytes)?;
-            let tiny = rest.first_chunk()?;
-            matcher.first_receive(label(source, &header)).is_none().then(|| {
-                (total, bytes) = (total + header.len, &rest[header.len..]);
-                (matcher.next_order(), header, tiny)
-            })
-        };
-        let count = self.in_order.push_tiny(source, std::iter::from_fn(next).take(most as usize));
-        if count == 0 {
-            return Ok(None);
-        }
-        connection.arrivals.add_tiny(count)?;
-        connection.reader.last_payload_len = 0;
-        connection.output.counters.messages_received += count;
-        connection.output.counters.bytes_received += total as u64;
-        Ok(Some(bytes))
-    }
-
-    /// Takes a message that has come in one piece.
-    #[inline(always)]
-    pub(super) fn on_whole(
-        &mut self,
-        source: ConnectionId,
-        header: Header,
-        payload: Payload,
-        peers: &mut Peers,
-    ) -> Result<()> {
-        let connection = &mut peers.connections[source];
-        let seq = connection.on_header(header.space, buffer_len(header.len))?;
-        count_whole(connection, header.len);
-        if InOrder::takes(&header)
-            && self.tentative.is_empty()
-            && self.matcher.first_receive(label(source, &header)).is_none()
-        {
-            connection.arrivals.tally.present += 1;
-            connection.arrivals.credit.in_order().add_message(buffer_len(header.len));
-            self.in_order.push(source, self.matcher.next_order(), header, payload);
-        } else {
-            self.arrive(
-                source,
-                Incoming { header, seq, body: Body::Whole(payload), hold: None },
-                peers,
-            );
-        }
-        Ok(())
-    }
-
-    /// Takes the header of a message whose payload follows in pieces or is offered.
-    pub(super) fn on_header(
-        &mut self,
-        source: ConnectionId,
-        header: Header,
-        eager: bool,
-        peers: &mut Peers,
-    ) -> Result<Seq> {
-        let connection = &mut peers.connections[source];
-        let seq = connection.on_header(header.space, if eager { header.len } else { 0 })?;
-        if !eager && header.len <= connection.parameters.eager_limit {
-            connection.arrivals.credit.widen_for(header.space, header.len);
-        }
-        let body = if eager { Body::Expected } else { Body::Offered };
-        self.arrive(source, Incoming { header, seq, body, hold: None }, peers);
-        Ok(seq)
-    }
-
-    fn arrive(&mut self, source: ConnectionId, mut message: Incoming, peers: &mut Peers) {
-        if message.header.space == Space::USER {
-            self.index_in_order(Some(source), peers);
-        }
-        let connection = &mut peers.connections[source];
-        let wanted = connection.is_wanted(&mut message.header);
-        let arrivals = &mut connection.arrivals;
-        arrivals.tally.present += 1;
-        arrivals.tally.endpoint_only += usize::from(message.is_endpoint_only());
-        arrivals.tally.requests += usize::from(message.header.space == Space::REQUEST);
-        let order = self.matcher.next_order();
-        let id = self.matcher.add_message(label(source, &message.header), order, message);
-        let message = &self.matcher.messages[id].data;
-        match message.body {
-            Body::Offered => arrivals.add_offer(message.seq, id, message.header.len),
-            Body::Expected => arrivals.add_eager(message.seq, id),
-            _ => {}
-        }
-        if wanted { self.place_message(id, peers) } else { self.discard(id, peers) }
-    }
-
-    /// Returns the message that the next `len` bytes in the stream belong to, and where they go.
-    pub(super) fn on_data(
-        &mut self,
-        source: &Connection,
-        seq: Seq,
-        len: usize,
-    ) -> Result<(MessageId, Span)> {
-        let id = source.arrivals.incomplete(seq);
-        let id = id.ok_or_else(|| Error::protocol("data that was not asked for"))?;
-        let (message, own) = self.matcher.with_receive(id);
-        let own = own.map(|receive| &mut receive.room);
-        Ok((id, message.data.on_data(len, own, &self.pool)?))
-    }
-
-    /// A piece in the stream is in, or the link has placed the whole payload.
-    pub(super) fn on_landed(&mut self, id: MessageId, peers: &mut Peers) -> Result<()> {
-        let message = &mut self.matcher.messages[id];
-        if message.data.finish(&self.pool, &mut peers.events)? {
-            let connection = &mut peers.connections[message.key.source];
-            connection.arrivals.complete(message.data.seq);
-            count_whole(connection, message.data.header.len);
-            match message.placement {
-                Placement::Paired(receive) => {
-                    self.commit(receive);
-                    peers.events.push(Event::Received(receive));
-                }
-                Placement::Unplaced => self.remove(id, peers).release(&mut peers.events),
-                Placement::Waiting => {
-                    let source = message.key.source;
-                    self.offer_to_tentative(source, peers);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Fetches offers and grants credit, as far as the budgets allow.
-    pub(super) fn spend_budget(&mut self, source: ConnectionId, peers: &mut Peers) {
-        let (connection, mut starved) = (&mut peers.connections[source], false);
-        while let Some(id) = connection.arrivals.next_prefetch() {
-            let message = &mut self.matcher.messages[id].data;
-            if !connection.arrivals.credit.can_hold(message.header.len, &mut starved) {
-                break;
-            }
-            // With no memory for it now, it is tried again when a receive matches it.
-            if message.fetch(None, &self.pool, connection, &mut peers.events).is_err() {
-                connection.arrivals.skip_prefetch(message.seq);
-            }
-        }
-        connection.arrivals.credit.top_up(&mut starved, |credit| connection.output.emit(credit));
-        if starved && self.starved.replace(source).is_none() {
-            tracing::trace!(
-                peer = connection.parameters.name,
-                "a sender waits for the worker_budget"
-            );
-        }
-    }
-}
-
-/// The application's calls.
-impl Mailbox {
     /// Takes the first of an in-order queue, if that is the earliest message that fits.
     #[inline(always)]
     pub(super) fn take_in_order(
@@ -256,24 +95,23 @@ impl Mailbox {
         to: &mut Delivery,
         peers: &mut Peers,
     ) -> Option<()> {
-        let first = self.in_order.first(pattern.source)?;
-        if !pattern.accepts(first.label()) || first.len as usize > longest {
-            return None;
-        }
-        let (order, source) = (first.order, first.source);
-        if self
-            .matcher
-            .first_message(pattern)
-            .is_some_and(|id| self.matcher.messages[id].order < order)
-        {
-            return None;
-        }
-        self.in_order.pop(source, to);
-        let arrivals = &mut peers.connections[source].arrivals;
-        arrivals.credit.in_order().remove_message(buffer_len(to.header.len));
+        let matcher = &mut self.matcher;
+        let is_next = |first: &ShortMessage| {
+            pattern.accepts(first.label())
+                && first.len as usize <= longest
+                && matcher
+                    .first_message(pattern)
+                    .is_none_or(|id| matcher.messages[id].order > first.order)
+        };
+        let first = self.in_order.pop_if(pattern.source, is_next, to)?;
+        let connection = &mut peers.connections[first.source];
+        let arrivals = &mut connection.arrivals;
+        arrivals.credit.in_order().remove_message(buffer_len(first.len as usize));
         arrivals.tally.present -= 1;
         arrivals.tally.taken += 1;
-        self.credit_returned(source, peers);
+        if self.is_credit_awaited(connection) {
+            self.credit_returned(first.source, peers);
+        }
         Some(())
     }
 
@@ -421,7 +259,8 @@ impl Mailbox {
 
     fn index_first(&mut self, source: ConnectionId, peers: &mut Peers) -> MessageId {
         let mut delivery = Delivery::default();
-        let order = self.in_order.pop(source, &mut delivery);
+        let first = self.in_order.pop_if(Some(source), |_| true, &mut delivery);
+        let order = first.expect("it has a message").order;
         let Delivery { header, payload, .. } = delivery;
         let credit = &mut peers.connections[source].arrivals.credit;
         let hold = Some(credit.in_order().split_message(buffer_len(header.len)));
@@ -538,21 +377,25 @@ impl Mailbox {
         }
     }
 
-    /// Lets the senders go on that may have been waiting for credit which has just come back.
+    /// Whether [`credit_returned`](Self::credit_returned) has anything to do.
     #[inline(always)]
+    fn is_credit_awaited(&self, connection: &Connection) -> bool {
+        connection.arrivals.wants_budget() && !connection.output.is_transmit_due()
+            || !self.starved.is_empty()
+    }
+
+    /// Lets the senders go on that may have been waiting for credit which has just come back.
+    #[inline(never)]
     fn credit_returned(&mut self, source: ConnectionId, peers: &mut Peers) {
         let connection = &mut peers.connections[source];
         if connection.arrivals.wants_budget() {
             connection.output.request_transmit(&mut peers.events);
         }
-        if !self.starved.is_empty() {
-            self.serve_starved(peers);
-        }
+        self.serve_starved(peers);
     }
 
-    #[cold]
     fn serve_starved(&mut self, peers: &mut Peers) {
-        if self.budget.has_eased() {
+        if !self.starved.is_empty() && self.budget.has_eased() {
             while let Some(id) = self.starved.pop_front() {
                 peers.connections[id].output.request_transmit(&mut peers.events);
             }

@@ -240,10 +240,10 @@ impl Unexpected {
     /// The earliest message that `pattern` accepts.
     #[inline(always)]
     pub(crate) fn first(&mut self, pattern: &Pattern) -> Option<u32> {
-        if self.len == 0 { None } else { self.look_up(pattern) }
+        if self.len == 0 { None } else { self.look_up(*pattern) }
     }
 
-    fn look_up(&mut self, pattern: &Pattern) -> Option<u32> {
+    fn look_up(&mut self, pattern: Pattern) -> Option<u32> {
         let (shape, label) = pattern.split();
         let found = self.indexes.iter().position(|index| index.buckets.shape == shape);
         let position = found.unwrap_or_else(|| self.build(shape));

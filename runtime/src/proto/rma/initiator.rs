@@ -60,7 +60,7 @@ impl Initiator {
     }
 
     /// Whether [`emit`](Self::emit) has something to do.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_piece(&self) -> bool {
         !self.is_idle() && self.framed.next().is_some()
     }

@@ -30,7 +30,7 @@ pub struct End {
     scheduled: bool,
     failure: Option<Error>,
     /// Written by this end, and not yet read by the other.
-    wire: VecDeque<u8>,
+    pub wire: VecDeque<u8>,
     sends: VecDeque<(u64, Gather)>,
     receives: VecDeque<(u64, Span)>,
 }
@@ -58,7 +58,7 @@ impl Network {
                 name,
                 eager_limit: EAGER,
                 piece_len: 9000,
-                batch_len: 0,
+                needs_window: true,
                 placement,
                 max_message_len,
                 features,

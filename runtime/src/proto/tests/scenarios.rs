@@ -26,6 +26,23 @@ fn a_receiver_that_posts_nothing_holds_its_budgets_and_no_more() {
 }
 
 #[test]
+fn a_large_payload_keeps_to_its_window_unless_the_peer_lacks_marks() {
+    let without_marks = Features(Features::SUPPORTED.0 & !Features::MARKS.0);
+    for (features, mebibytes) in [(Features::SUPPORTED, 2), (without_marks, 6)] {
+        let mut world = World::new(Config::builder(), 1, false, features);
+        world.step(0, &send(0, 6 << 20, 1));
+        for end in [0, 1] {
+            world.network.drive(end, usize::MAX);
+            world.network.deliver(end ^ 1, usize::MAX);
+        }
+        while world.network.drive(0, usize::MAX) {}
+        assert_eq!(world.network.ends[0].wire.len() >> 20, mebibytes);
+        world.read_all();
+        assert!(world.apps[1].due[0].is_empty());
+    }
+}
+
+#[test]
 fn a_put_passes_a_backlog_of_messages() {
     for coalesce in [true, false] {
         let mut world = World::pair(Config::builder().coalesce(coalesce).receive_budget(64 << 20));
