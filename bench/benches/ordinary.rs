@@ -201,6 +201,7 @@ fn main() -> Result<()> {
         Case { name: "in the main future", spawned: false, ..best },
         Case { name: "a new Vec for each message", payload: Payload::Fresh, ..best },
         Case { name: "multi-thread scheduler", threads: true, ..best },
+        Case { name: "multi-thread, main future", threads: true, spawned: false, ..best },
         Case { name: "100 busy peers", peers: 100, ..best },
     ] {
         if !case.name.contains(&pick) {

@@ -94,4 +94,4 @@ impl Job {
 /// The byte that unverified payloads are made of.
 pub(super) const FILLER: u8 = 0xa5;
 /// A payload up to this long is passed by reference, since sharing it would cost more than its copy.
-pub(super) const BORROWED_UP_TO: usize = 512;
+pub(super) const BORROWED_UP_TO: usize = 4 << 10;
