@@ -115,16 +115,16 @@ impl Link for TcpLink {
 
     fn poll_write(&mut self, cx: &mut Context<'_>, outbox: &mut Outbox) -> Poll<Result<()>> {
         while !outbox.is_empty() {
-            let readiness = match self.blocked && !self.spinning {
-                true => Some(
-                    ready!(self.watch.get().map_err(broken)?.poll_write_ready(cx))
-                        .map_err(broken)?,
-                ),
-                false => None,
-            };
+            let mut readiness = None;
+            if self.blocked && !self.spinning {
+                let watch = self.watch.get().map_err(broken)?;
+                readiness = Some(ready!(watch.poll_write_ready(cx)).map_err(broken)?);
+            }
             self.writes += 1;
             self.blocked = !write(&self.socket, outbox)?;
-            readiness.filter(|_| self.blocked).iter_mut().for_each(|it| it.clear_ready());
+            if let Some(mut readiness) = readiness.filter(|_| self.blocked) {
+                readiness.clear_ready();
+            }
             match (self.spinning, self.blocked) {
                 (true, true) => return Poll::Pending,
                 (true, false) => self.watch.count_unwaited(),

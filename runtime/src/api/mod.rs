@@ -21,6 +21,7 @@ mod put_get;
 mod receive;
 mod region;
 mod send;
+mod spare;
 mod transfer;
 mod turns;
 mod worker;

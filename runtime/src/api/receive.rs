@@ -8,8 +8,8 @@ use std::task::{Context, Poll, ready};
 
 use futures::Stream;
 
-use super::message::{Contents, break_run, extend_run};
 use super::operation::{AnyScope, Scope};
+use super::spare::{Contents, break_run, extend_run};
 use super::turns;
 use crate::driver::{Locked, Look, Patience, Shared};
 use crate::proto::{ConnectionId, Delivery, Pattern, ReceiveId, Room, SHORT, Wanted};

@@ -10,6 +10,8 @@ use crate::proto::{ConnectionId, Id};
 const AHEAD: usize = 128;
 /// An application that did this much since the last pass has probably been made to yield.
 pub(super) const BUSY_FROM: u64 = 32;
+/// With this many, it is in a burst, and its link is left unarmed.
+pub(super) const BURST_FROM: u64 = 8;
 /// Reading is put off for no longer than this, since control frames wait too.
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// The longest that futures poll a link themselves between two of its passes.

@@ -112,7 +112,13 @@ impl LinkSignal {
     /// Returns whether the socket's waker has been woken.
     #[inline]
     pub(super) fn begin_pass(&self) -> bool {
-        self.state.load(Acquire) != SCHEDULED && self.state.swap(SCHEDULED, AcqRel) & SOCKET != 0
+        self.is_notified() && self.state.swap(SCHEDULED, AcqRel) & SOCKET != 0
+    }
+
+    /// Whether it has been woken since its last pass began.
+    #[inline]
+    pub(super) fn is_notified(&self) -> bool {
+        self.state.load(Acquire) != SCHEDULED
     }
 
     /// Takes the link out of the task's hands. Returns false if it was woken during its pass.

@@ -99,11 +99,16 @@ impl Driver {
         let mut yields = self.due.len() > PASSES_PER_TURN;
         for _ in 0..self.due.len().min(PASSES_PER_TURN) {
             let signal = self.due.pop_front().expect("it was counted");
-            match self.pass(signal.id) {
+            let mut next = self.pass(signal.id);
+            // Among threads, a task that wakes itself also wakes an idle thread, and one that yields is stuck if the
+            // next task blocks. So a link that has put off arming does it now, and only a busy one has the task yield.
+            let has_threads = self.backoff.is_some();
+            if has_threads && matches!(next, Next::Sleep) && signal.is_notified() {
+                next = self.pass(signal.id);
+            }
+            match next {
                 Next::Sleep if signal.sleep() => continue,
-                Next::Sleep => {}
-                // A task that wakes itself also wakes an idle thread.
-                Next::Spin => yields |= self.backoff.is_some(),
+                Next::Sleep | Next::Spin => yields |= has_threads,
                 Next::Yield => yields = true,
                 Next::End(cause) => {
                     self.end(signal.id, cause.as_ref(), true);

@@ -49,7 +49,7 @@ pub(super) async fn a_send_that_is_always_ready_still_yields(rig: Rig) {
 
 pub(super) async fn a_link_sleeps_again_after_each_burst(rig: Rig) {
     let pair = &rig.pair().await;
-    for count in [31, 33, 200, rig.scaled(50_000)] {
+    for count in [7, 9, 200, rig.scaled(50_000)] {
         let (a, b) = (pair.a.clone(), pair.b.clone());
         let sides = [tokio::spawn(send_burst(a, count)), tokio::spawn(receive_burst(b, count))];
         try_join_all(sides).await.unwrap();

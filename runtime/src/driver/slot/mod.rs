@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 pub(crate) use self::polling::Look;
 pub(crate) use self::sending::Sent;
 use super::mappings::{Copied, Mappings};
-use super::pace::{BUSY_FROM, Pace, uptime};
+use super::pace::{BURST_FROM, BUSY_FROM, Pace, uptime};
 use super::pinning::pin_destination;
 use super::ready::LinkSignal;
 use crate::context::Resources;
@@ -231,18 +231,20 @@ impl Slot {
 
         let (was_unarmed, moved) = (self.unarmed, step > Progress::Idle || active || polled);
         self.pace.end_pass(moved);
-        // A wakeup in the middle of a stream would only bring a second thread to the lock.
-        let busy = self.pace.taken_lately() + u64::from(queued) >= BUSY_FROM;
+        // A wakeup in the middle of a burst would only bring a second thread to the lock.
+        let lately = self.pace.taken_lately() + u64::from(queued);
         let has_more =
             step > Progress::Idle && !engine.connection(self.id).output.outbox.is_empty();
-        self.set_unarmed(self.pace.is_spinning() || busy || was_unarmed && has_more);
+        self.set_unarmed(
+            self.pace.is_spinning() || lately >= BURST_FROM || was_unarmed && has_more,
+        );
         Ok(if step == Progress::CutShort || engine.connection(self.id).output.is_transmit_due() {
             Next::Yield
         } else if was_unarmed || self.unarmed {
             // After that stops, one more pass arms the link.
             // A pass that only served the peer has woken no task to make way for.
             let woke = received > Progress::Idle && engine.events().has_news();
-            if woke || busy { Next::Yield } else { Next::Spin }
+            if woke || lately >= BUSY_FROM { Next::Yield } else { Next::Spin }
         } else {
             self.asleep = true;
             Next::Sleep

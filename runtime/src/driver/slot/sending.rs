@@ -4,7 +4,7 @@
 use std::task::{Context, Poll};
 
 use super::{Progress, Slot};
-use crate::driver::pace::BUSY_FROM;
+use crate::driver::pace::BURST_FROM;
 use crate::proto::Engine;
 
 /// What a message counts for in a batch: a header, and its payload up to a limit, since a long one may wait for a
@@ -89,7 +89,7 @@ impl Slot {
     #[inline(never)]
     pub(in crate::driver) fn write_now(&mut self, engine: &mut Engine) {
         if self.failure.is_none() {
-            if self.scheduled && u64::from(self.batch.queued) >= BUSY_FROM {
+            if self.scheduled && u64::from(self.batch.queued) >= BURST_FROM {
                 self.set_unarmed(true);
             }
             match self.write(engine) {
