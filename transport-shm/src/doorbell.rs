@@ -3,16 +3,22 @@
 //! Each side has its own end. An eventfd would be one open file shared by both, which a peer could
 //! switch to blocking and fill, and it would not show the peer's death.
 
-use std::os::fd::OwnedFd;
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::{Context, Poll};
 
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+use rustix::net::{self, SendFlags, Shutdown};
 use tagwire_runtime::{Error, Result};
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 
 use crate::socket;
+
+/// How many signals one read takes.
+const AT_ONCE: usize = 256;
+/// A socket holds fewer reads of signals than this.
+const MOST_READS: usize = 64;
 
 pub(crate) struct Doorbell {
     socket: AsyncFd<OwnedFd>,
@@ -22,12 +28,31 @@ pub(crate) struct Doorbell {
     /// Why the peer could not be signalled. The next call of `listen` reports it.
     failure: Option<Errno>,
     rings: u64,
+    /// The latest descriptor that has come with a signal.
+    file: Option<OwnedFd>,
+    /// Whether signals have been read that have woken nobody.
+    overheard: bool,
+}
+
+/// Returns how many signals it has read.
+fn hear(socket: &AsyncFd<OwnedFd>, file: &mut Option<OwnedFd>) -> Result<usize, Errno> {
+    let (count, new_file) = socket::recv(socket, &mut [IoSliceMut::new(&mut [0; AT_ONCE])])?;
+    *file = new_file.or(file.take());
+    Ok(count)
 }
 
 impl Doorbell {
     pub(crate) fn new(socket: OwnedFd) -> Result<Self> {
         let (socket, runtime) = (socket::watch(socket)?, Handle::current());
-        Ok(Self { socket, runtime, hung_up: false, failure: None, rings: 0 })
+        Ok(Self {
+            socket,
+            runtime,
+            hung_up: false,
+            failure: None,
+            rings: 0,
+            file: None,
+            overheard: false,
+        })
     }
 
     pub(crate) fn runtime(&self) -> &Handle {
@@ -57,11 +82,10 @@ impl Doorbell {
             && let Poll::Ready(ready) = self.socket.poll_read_ready(cx)
         {
             let mut ready = ready.map_err(|cause| Error::io("cannot wait for the peer", cause))?;
-            let mut rings = [0; 256];
-            match net::recv(&self.socket, &mut rings, RecvFlags::DONTWAIT) {
-                Ok((0, _)) | Err(Errno::CONNRESET) => self.hung_up = true,
+            match hear(&self.socket, &mut self.file) {
+                Ok(0) | Err(Errno::CONNRESET) => self.hung_up = true,
                 // Yield, so that a peer which signals without pause cannot hold the task.
-                Ok((count, _)) if count == rings.len() => {
+                Ok(AT_ONCE) => {
                     cx.waker().wake_by_ref();
                     break;
                 }
@@ -70,6 +94,29 @@ impl Doorbell {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn send_file(&mut self, file: BorrowedFd<'_>) -> Result<()> {
+        socket::send(&self.socket, &[IoSlice::new(&[0])], Some(file))
+            .map_err(|cause| Error::io("cannot pass a descriptor", cause))
+    }
+
+    /// The descriptor that the peer is known to have sent, unless this process had no room for it.
+    pub(crate) fn take_file(&mut self) -> Option<OwnedFd> {
+        self.overheard = true;
+        for _ in 0..MOST_READS {
+            // `listen` meets a failure again, and reports it.
+            if !hear(&self.socket, &mut self.file).is_ok_and(|count| count > 0) {
+                break;
+            }
+        }
+        self.file.take()
+    }
+
+    /// Whether the caller must wake the link, since [`take_file`](Self::take_file) may have read a signal.
+    #[inline(always)]
+    pub(crate) fn take_overheard(&mut self) -> bool {
+        std::mem::take(&mut self.overheard)
     }
 
     #[inline]

@@ -50,6 +50,12 @@ impl PeerSleepFlag {
     pub(crate) fn take(&self) -> bool {
         fence(SeqCst);
         // A plain load comes first, so that the cache line stays shared while the peer is awake.
-        self.0.load(Relaxed) != 0 && self.0.swap(0, Relaxed) != 0
+        self.seems_raised() && self.0.swap(0, Relaxed) != 0
+    }
+
+    /// It may miss a flag that has just been raised.
+    #[inline(always)]
+    pub(crate) fn seems_raised(&self) -> bool {
+        self.0.load(Relaxed) != 0
     }
 }

@@ -9,14 +9,10 @@
 //! on the setup, which also tells it when the other has given up.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketType,
-};
+use rustix::net::{self, SocketType};
 use tagwire_runtime::transport::Setup;
 use tagwire_runtime::{Error, ErrorKind, Result};
 
@@ -54,7 +50,7 @@ pub(crate) async fn initiate(setup: &mut Setup, copy: bool) -> Result<RingLink> 
     let memory = SharedMemory::map(file.as_fd(), SHARED_LEN)?;
     let proof = Box::new(secret);
     let mut ours = HandshakeMessage { secret, proof: proof_address(&proof, copy), can_read: false };
-    ours.send(&socket, &[file.as_fd()])?;
+    ours.send(&socket, Some(file.as_fd()))?;
     setup.send(&[]).await?;
 
     setup.recv().await?;
@@ -62,7 +58,7 @@ pub(crate) async fn initiate(setup: &mut Setup, copy: bool) -> Result<RingLink> 
     memory::commit(file.as_fd(), SHARED_LEN)?;
     let lender = probe(pid, &theirs, copy);
     ours.can_read = lender.is_ok();
-    ours.send(&socket, &[])?;
+    ours.send(&socket, None)?;
     setup.send(&[]).await?;
 
     let agreement = agreement(pid, lender, copy && theirs.can_read, proof);
@@ -84,7 +80,7 @@ pub(crate) async fn respond(setup: &mut Setup, copy: bool) -> Result<RingLink> {
     let lender = probe(pid, &theirs, copy);
     let proof = Box::new(secret);
     HandshakeMessage { secret, proof: proof_address(&proof, copy), can_read: lender.is_ok() }
-        .send(&socket, &[])?;
+        .send(&socket, None)?;
     setup.send(&[]).await?;
 
     setup.recv().await?;
@@ -186,17 +182,11 @@ struct HandshakeMessage {
 }
 
 impl HandshakeMessage {
-    fn send(&self, socket: &OwnedFd, files: &[BorrowedFd<'_>]) -> Result<()> {
+    fn send(&self, socket: &OwnedFd, file: Option<BorrowedFd<'_>>) -> Result<()> {
         let (proof, can_read) = (self.proof.to_le_bytes(), [u8::from(self.can_read)]);
         let parts = [&self.secret[..], &proof, &can_read].map(IoSlice::new);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !files.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(files));
-        }
         // The socket's buffer is nearly empty, so the message is sent whole.
-        net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)
-            .map(drop)
+        socket::send(socket, &parts, file)
             .map_err(|cause| Error::io("cannot write to the peer's Unix socket", cause))
     }
 
@@ -205,16 +195,9 @@ impl HandshakeMessage {
         let (mut secret, mut proof, mut can_read) = ([0; 16], [0; 8], [0]);
         let mut parts = [&mut secret[..], &mut proof, &mut can_read].map(IoSliceMut::new);
         let len: usize = parts.iter().map(|part| part.len()).sum();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let got = net::recvmsg(socket, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC);
-        if !got.is_ok_and(|got| got.bytes == len) || secret != expected {
-            return Err(malformed());
-        }
-        let file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
+        let got = socket::recv(socket, &mut parts).ok();
+        let (_, file) =
+            got.filter(|(got, _)| *got == len && secret == expected).ok_or_else(malformed)?;
         Ok((Self { secret, proof: u64::from_le_bytes(proof), can_read: can_read != [0] }, file))
     }
 }
@@ -245,7 +228,7 @@ mod tests {
             if let Some(guess) = guess {
                 let message =
                     HandshakeMessage { secret: [guess; 16], proof: guess.into(), can_read: false };
-                message.send(&socket, &[file.as_fd()]).unwrap();
+                message.send(&socket, Some(file.as_fd())).unwrap();
             }
             socket
         });

@@ -7,8 +7,8 @@
 //! A large payload is sent as a *loan*: it stays where it is, the ring carries its address, and the
 //! reader copies it straight into the final buffer with `process_vm_readv`.
 
-// `tests/model` runs `flag`, `layout`, `link`, `reader`, `ring` and `writer` under loom, with
-// stand-ins for `datagram`, `doorbell`, `memory`, `process` and `sizes`. The first group must
+// `tests/model` runs `flag`, `layout`, `link`, `reader`, `ring`, `width` and `writer` under loom, with
+// stand-ins for `datagram`, `doorbell`, `memory`, `process`, `sizes` and `wide`. The first group must
 // therefore reach the operating system only through the second.
 mod datagram;
 mod doorbell;
@@ -24,6 +24,8 @@ mod reader;
 mod ring;
 mod sizes;
 mod socket;
+mod wide;
+mod width;
 mod writer;
 
 use tagwire_runtime::transport::{BoxFuture, Link, Setup, Transport};

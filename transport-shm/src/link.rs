@@ -16,7 +16,7 @@ use crate::layout::Direction;
 use crate::memory::SharedMemory;
 use crate::process::PeerProcess;
 use crate::reader::{RingReader, peer_left};
-use crate::sizes::{BATCH, EAGER_LIMIT, FRAME};
+use crate::sizes::{BATCH, CLAIMS_UP_TO, EAGER_LIMIT, FRAME};
 use crate::writer::RingWriter;
 
 /// What the two sides have agreed about cross-process copy.
@@ -44,6 +44,8 @@ pub(crate) struct RingLink {
     pub(crate) may_spin: bool,
     /// Whether bytes have been read since the reading half last found none.
     delivered: bool,
+    /// Whether a single message has left since the last came, as in a ping-pong.
+    takes_turns: bool,
 }
 
 impl RingLink {
@@ -62,12 +64,23 @@ impl RingLink {
             spinning: false,
             may_spin: false,
             delivered: false,
+            takes_turns: false,
         }
     }
 
     #[inline]
     fn peer_is_gone(&self) -> bool {
         self.doorbell.is_hung_up() || self.reader.is_closed()
+    }
+
+    /// Returns whether any bytes have come.
+    #[inline(always)]
+    fn read(&mut self, cx: &Context<'_>, inbox: &mut Inbox<'_>) -> Result<bool> {
+        let has_read = self.reader.read(inbox, &mut self.doorbell)?;
+        if self.doorbell.take_overheard() {
+            cx.waker().wake_by_ref();
+        }
+        Ok(has_read)
     }
 
     /// Writes what fits, and arranges a wakeup if the peer's reader has yet to make room or to
@@ -113,7 +126,7 @@ impl Link for RingLink {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox<'_>) -> Poll<Result<()>> {
-        if !self.reader.read(inbox, &mut self.doorbell)? {
+        if !self.read(cx, inbox)? {
             if !self.spinning {
                 // Listening costs a system call, so after a delivery it waits until the application has answered.
                 if std::mem::take(&mut self.delivered) {
@@ -124,7 +137,7 @@ impl Link for RingLink {
                 self.reader.flag.raise();
             }
             let gone = self.peer_is_gone();
-            if (self.spinning && !gone) || !self.reader.read(inbox, &mut self.doorbell)? {
+            if (self.spinning && !gone) || !self.read(cx, inbox)? {
                 return if gone { Poll::Ready(Err(peer_left())) } else { Poll::Pending };
             }
         }
@@ -138,6 +151,11 @@ impl Link for RingLink {
     }
 
     fn consume(&mut self, count: usize) {
+        // The peer spins on the line that an answer will take, and fetching that overlaps the work before the answer.
+        // A longer answer takes so long that the peer would have the line back by then.
+        if std::mem::take(&mut self.takes_turns) && count <= CLAIMS_UP_TO {
+            self.writer.claim();
+        }
         self.reader.consume(count, &mut self.doorbell);
     }
 
@@ -151,8 +169,16 @@ impl Link for RingLink {
         outcome
     }
 
-    fn append(&mut self, outbox: &mut Outbox, bytes: &[u8]) {
-        self.writer.append(outbox, bytes, self.spinning && self.may_spin);
+    fn try_write(&mut self, head: &[u8], payload: &[u8], more: bool) -> bool {
+        if !self.writer.try_write(head, payload, self.spinning && self.may_spin) {
+            return false;
+        }
+        match more {
+            true => self.writer.announce_later(head.len() + payload.len(), &mut self.doorbell),
+            false => self.writer.announce(&mut self.doorbell),
+        }
+        self.takes_turns = !more;
+        true
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {

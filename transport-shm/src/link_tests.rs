@@ -12,12 +12,14 @@ use tagwire_runtime::transport::{Inbox, Link, Outbox};
 use tagwire_runtime::{ErrorKind, Result};
 
 use crate::doorbell::Doorbell;
-use crate::layout::{CONTROL, SHARED_LEN};
+use crate::layout::{CONTROL, EXTENDED, SHARED_LEN};
 use crate::link::{CopyAgreement, RingLink};
 use crate::memory::{self, SharedMemory};
 use crate::process::PeerProcess;
-use crate::sizes::{LEND_FROM, MAX_LENT, PIECE, RING};
+use crate::sizes::{BATCH, CALM_AFTER, CROWDED_LAPS, LEND_FROM, MAX_LENT, PIECE, RING, WIDE_RING};
 use crate::socket::FLAGS;
+
+const HEAD: usize = 12;
 
 struct LinkPair {
     sender: RingLink,
@@ -50,6 +52,12 @@ impl LinkPair {
 
     fn write(&mut self) -> Poll<Result<()>> {
         self.sender.poll_write(&mut Context::from_waker(Waker::noop()), &mut self.outbox)
+    }
+
+    /// Offers `bytes` as a header and a payload.
+    fn try_write(&mut self, bytes: &[u8], more: bool) -> bool {
+        let (head, payload) = bytes.split_at(bytes.len().min(HEAD));
+        self.outbox.is_empty() && self.sender.try_write(head, payload, more)
     }
 
     fn read(&mut self, most: usize) -> Poll<Result<()>> {
@@ -88,13 +96,16 @@ proptest! {
     fn any_cutting_of_the_stream_gives_the_same_bytes(
         lends: bool,
         steps in prop::collection::vec(
-            (prop_oneof![1..200_usize, 1..3 * LEND_FROM], 1..RING), 1..40,
+            (prop_oneof![1..200_usize, 1..9000_usize, 1..3 * LEND_FROM], 1..RING), 1..40,
         ),
     ) {
         let (mut pair, mut sent) = (LinkPair::new(lends), Vec::new());
         for (len, most) in steps {
             let payload = pattern(len, sent.len());
             sent.extend(&payload);
+            if most % 2 == 0 && pair.try_write(&payload, most % 4 == 0) {
+                continue;
+            }
             let payload = Bytes::from(payload);
             for piece in payload.chunks(if len % 2 == 0 { len } else { 3000 }) {
                 pair.outbox.push(payload.slice_ref(piece).into());
@@ -116,7 +127,11 @@ proptest! {
 
 #[test]
 fn a_record_that_passes_the_end_is_empty_or_is_an_unagreed_loan_is_an_error() {
-    for word in [1 << 24 | RING as u64, 1 << 24, 2 << 24, 3 << 24 | 8] {
+    let padded_past_the_end = (1 | 1 << 2) << 24 | (RING as u64 - 8);
+    let unoffered_move = 3 << 24 | 2;
+    for word in
+        [1 << 24 | RING as u64, 1 << 24, 2 << 24, 3 << 24 | 8, padded_past_the_end, unoffered_move]
+    {
         let mut pair = LinkPair::new(false);
         pair.memory.at(CONTROL).store(word, Relaxed);
         pair.memory.at(CONTROL + 16).store(100, Relaxed);
@@ -223,5 +238,109 @@ fn what_was_flushed_arrives_after_the_sender_is_dropped() {
         drop(std::mem::replace(&mut pair.sender, LinkPair::new(false).sender));
         while let Poll::Ready(Ok(())) = pair.read(RING) {}
         assert!(pair.received == [&pattern(len, 0)[..], b"end"].concat(), "{len} bytes");
+    }
+}
+
+#[test]
+fn a_message_is_never_cut_at_the_end_of_the_ring() {
+    let mut pair = LinkPair::new(false);
+    for len in (0..2000).map(|step| HEAD + step * 37 % 4097) {
+        let sent = pattern(len, len);
+        assert!(pair.try_write(&sent, false));
+        let (shown, mut got) = (pair.receiver.peek().unwrap(), vec![0; len]);
+        assert_eq!(shown.len(), len);
+        shown.read(0, &mut got);
+        pair.receiver.consume(len);
+        assert!(got == sent);
+    }
+}
+
+#[test]
+fn a_sleeper_hears_of_a_batch_when_it_is_long_or_over() {
+    let mut pair = LinkPair::new(false);
+    for count in [1, BATCH / 1024] {
+        pair.run(RING).unwrap();
+        let rings = pair.sender.counters().operations;
+        assert!((0..count).all(|_| pair.try_write(&[7; 1024], true)));
+        assert_eq!(pair.sender.counters().operations, rings + u64::from(count > 1));
+        assert!(pair.write().is_ready());
+        assert_eq!(pair.sender.counters().operations, rings + 1);
+    }
+}
+
+/// Other tests' links may hold some of the process's wide rings meanwhile, but never all.
+mod widths {
+    use super::*;
+
+    /// Sends `len` bytes, and returns how many of them the link took while its reader did nothing.
+    fn flood(pair: &mut LinkPair, len: usize) -> usize {
+        let sent = pattern(len, len);
+        pair.received.clear();
+        pair.outbox.extend(&sent);
+        let _ = pair.write();
+        let taken = len - pair.outbox.len();
+        pair.run(RING).unwrap();
+        assert!(pair.received == sent);
+        taken
+    }
+
+    fn crowd(pair: &mut LinkPair) -> usize {
+        flood(pair, 3 * CROWDED_LAPS as usize * RING);
+        flood(pair, 2 * WIDE_RING)
+    }
+
+    #[test]
+    fn a_ring_widens_while_it_keeps_filling_and_narrows_after_a_calm() {
+        let pair = &mut LinkPair::new(false);
+        for _ in 0..2 {
+            assert!(crowd(pair) > WIDE_RING - RING);
+            for _ in 0..2 {
+                std::thread::sleep(CALM_AFTER);
+                flood(pair, 1);
+            }
+            assert!(flood(pair, 2 * RING) < RING);
+        }
+    }
+
+    #[test]
+    fn an_older_reader_gets_no_extended_record() {
+        let pair = &mut LinkPair::new(false);
+        pair.memory.at(EXTENDED).store(0, Relaxed);
+        assert!(crowd(pair) < RING);
+        let fits = |_: &usize| pair.try_write(&[7; 4100], false) && pair.run(RING).is_ok();
+        assert!((0..RING / 4096).take_while(fits).count() < RING / 4096, "it has left a gap");
+    }
+
+    #[test]
+    fn an_offer_without_memory_is_declined_and_an_endless_row_of_them_is_an_error() {
+        for (offers, is_ok) in [(1, true), (100, false)] {
+            let mut pair = LinkPair::new(false);
+            for line in 0..offers {
+                pair.memory
+                    .at(CONTROL + 64 * line)
+                    .store((line as u64) << 32 | 3 << 24 | 1, Relaxed);
+            }
+            assert_eq!(matches!(pair.read(RING), Poll::Pending), is_ok);
+            assert_eq!(pair.memory.at(EXTENDED + 8).load(Relaxed), 0);
+        }
+    }
+
+    #[test]
+    fn what_follows_a_move_arrives_after_the_sender_is_dropped() {
+        let mut pair = LinkPair::new(false);
+        let (sent, lap) = (pattern(RING, 0), RING / 4);
+        // The write that moves is the first after which nothing is left over.
+        loop {
+            pair.run(lap).unwrap();
+            pair.received.clear();
+            pair.outbox.extend(&sent);
+            if pair.write().is_ready() {
+                break;
+            }
+            assert!(pair.sender.counters().operations < 1000, "it never moves");
+        }
+        drop(std::mem::replace(&mut pair.sender, LinkPair::new(false).sender));
+        while let Poll::Ready(Ok(())) = pair.read(RING) {}
+        assert!(pair.received == sent);
     }
 }

@@ -200,6 +200,7 @@ pub(crate) unsafe fn zero(to: *mut u8, len: usize) {
 }
 
 /// One word of shared memory.
+#[derive(Clone)]
 pub(crate) struct SharedWord {
     word: NonNull<AtomicU64>,
     _memory: SharedMemory,

@@ -15,8 +15,12 @@ use crate::flag::{PeerSleepFlag, SleepFlag};
 use crate::layout::Direction;
 use crate::memory::{self, SharedWord};
 use crate::process::PeerProcess;
-use crate::ring::{Consumer, RingRecord, corruption};
+use crate::ring::{Consumer, Kind, RingRecord, corruption};
 use crate::sizes::{ENOUGH, LARGE_RECORD, LOANS_AT_ONCE, PIECE};
+use crate::width::ReaderWidth;
+
+/// A writer may offer a ring, move there and move back without any bytes between.
+const SIGNALS_IN_A_ROW: usize = 3;
 
 #[cold]
 pub(crate) fn peer_left() -> Error {
@@ -33,6 +37,7 @@ enum LoanSource {
 
 pub(crate) struct RingReader {
     ring: Consumer,
+    width: ReaderWidth,
     spare: Consumer,
     pub(crate) flag: SleepFlag,
     writer: PeerSleepFlag,
@@ -47,6 +52,7 @@ impl RingReader {
     pub(crate) fn new(direction: Direction, lender: Option<PeerProcess>) -> Self {
         Self {
             ring: Consumer::new(direction.ring),
+            width: ReaderWidth::new(direction.wide),
             spare: Consumer::new(direction.spare),
             flag: SleepFlag::new(direction.reader_sleeps),
             writer: PeerSleepFlag::new(direction.writer_sleeps),
@@ -70,10 +76,7 @@ impl RingReader {
     /// Shows the next bytes, unless it takes a [`read`](Self::read) to copy or return a loan, or to report a fault.
     #[inline(always)]
     pub(crate) fn peek(&mut self) -> Option<Peeked<'_>> {
-        match self.ring.peek().ok()? {
-            Some(record) => (!record.is_loan).then(|| self.ring.view(record)),
-            None => (self.borrowed == 0).then_some(Peeked::from(&[][..])),
-        }
+        self.ring.view().filter(|bytes| !bytes.is_empty() || self.borrowed == 0)
     }
 
     #[inline(always)]
@@ -95,7 +98,7 @@ impl RingReader {
     }
 
     fn read_records(&mut self, inbox: &mut Inbox<'_>, doorbell: &mut Doorbell) -> Result<bool> {
-        let before = inbox.filled();
+        let (before, mut signals) = (inbox.filled(), 0);
         while inbox.room() > 0 && inbox.filled() - before < ENOUGH && !self.ring.is_empty() {
             let inbox_untouched = inbox.filled() == before;
             let record = match self.ring.peek() {
@@ -103,14 +106,26 @@ impl RingReader {
                 Err(error) if inbox_untouched => return Err(error),
                 _ => break,
             };
+            if let Kind::Signal(signal) = record.kind {
+                if !inbox_untouched {
+                    break;
+                }
+                signals += 1;
+                if signals > SIGNALS_IN_A_ROW {
+                    return Err(corruption("changes of ring without bytes"));
+                }
+                self.width.follow(signal, &mut self.ring, doorbell)?;
+                self.announce(doorbell);
+                continue;
+            }
             // Stop in front of a large payload. Once the runtime has parsed the header before it,
             // the next inbox starts with the payload's final buffer.
             if !inbox_untouched
-                && (record.is_loan || (record.taken == 0 && record.left >= LARGE_RECORD))
+                && (record.kind == Kind::Loan || (record.taken == 0 && record.left >= LARGE_RECORD))
             {
                 break;
             }
-            if record.is_loan {
+            if record.kind == Kind::Loan {
                 if !self.borrow_run(record, inbox) {
                     self.borrow(record, inbox, doorbell)?;
                 }
@@ -136,9 +151,10 @@ impl RingReader {
 
     #[inline(never)]
     fn publish(&mut self, doorbell: &mut Doorbell) {
-        self.borrowed = 0;
         self.ring.publish();
-        self.announce(doorbell);
+        if self.ring.take_news() | (std::mem::take(&mut self.borrowed) > 0) {
+            self.announce(doorbell);
+        }
     }
 
     fn announce(&self, doorbell: &mut Doorbell) {
@@ -211,7 +227,7 @@ impl RingReader {
             let moved = std::mem::replace(&mut address, self.ring.loan_address()) != address;
             if copied.is_ok() && !moved {
                 inbox.advance(len);
-                self.ring.advance(loan, len);
+                self.ring.advance(len);
                 self.borrowed += len;
                 return Ok(());
             }
@@ -248,11 +264,11 @@ impl RingReader {
         doorbell: &mut Doorbell,
     ) -> Result<()> {
         let Some(record) = self.spare.peek()? else { return Ok(()) };
-        if record.is_loan {
+        if record.kind != Kind::Bytes {
             return Err(corruption("a loan in place of a refused one"));
         }
         let len = pop(&mut self.spare, record, loan.left, inbox);
-        self.ring.advance(loan, len);
+        self.ring.advance(len);
         self.spare.publish();
         self.announce(doorbell);
         Ok(())
@@ -272,7 +288,7 @@ fn pop(ring: &mut Consumer, record: RingRecord, most: usize, inbox: &mut Inbox<'
     let chunk = inbox.chunk();
     let len = chunk.len().min(record.left).min(most);
     // SAFETY: the inbox lends the chunk for writing, and `len` fits it.
-    unsafe { ring.pop(record, chunk.cast(), len) };
+    unsafe { ring.pop(chunk.cast(), len) };
     inbox.advance(len);
     len
 }

@@ -1,7 +1,17 @@
 //! The sizes of the rings, and the thresholds that choose a payload's path.
 
+use std::time::Duration;
+
 /// The ring of one direction. With the spare rings, a link shares 274 KiB.
 pub(crate) const RING: usize = 128 << 10;
+/// The ring of a busy direction, which lasts for several wakeups of a sleeping peer.
+pub(crate) const WIDE_RING: usize = 2 << 20;
+/// How many of those a process reads and writes at once.
+pub(crate) const WIDE_RINGS: usize = 16;
+/// A writer offers one after this many laps in which it found its ring mostly full.
+pub(crate) const CROWDED_LAPS: u32 = 16;
+/// It leaves that when a lap takes longer than this.
+pub(crate) const CALM_AFTER: Duration = Duration::from_secs(1);
 /// The ring for loans that the reader could not copy. No loans are made after the first such
 /// failure, so it is used once at most.
 pub(crate) const SPARE_RING: usize = 8 << 10;
@@ -28,3 +38,5 @@ pub(crate) const PIECE: usize = 1 << 20;
 pub(crate) const FRAME: usize = 256 << 10;
 /// The longest message that is sent eagerly, before the receiver asks for it.
 pub(crate) const EAGER_LIMIT: usize = 1 << 20;
+/// The longest message whose answer is expected to fit one cache line.
+pub(crate) const CLAIMS_UP_TO: usize = 56;

@@ -15,20 +15,22 @@ use crate::flag::{PeerSleepFlag, SleepFlag};
 use crate::layout::Direction;
 use crate::memory::SharedWord;
 use crate::ring::{Producer, corruption};
-use crate::sizes::{AWAITS_ROOM, LARGE_RECORD, LEND_FROM, LEND_PIECES_FROM, MAX_LENT};
+use crate::sizes::{AWAITS_ROOM, BATCH, LARGE_RECORD, LEND_FROM, LEND_PIECES_FROM, MAX_LENT};
+use crate::width::WriterWidth;
 
 pub(crate) struct RingWriter {
     ring: Producer,
+    width: WriterWidth,
     spare: Producer,
     pub(crate) flag: SleepFlag,
     reader: PeerSleepFlag,
     closed: SharedWord,
     refused: SharedWord,
     lends: bool,
-    /// Whether the last append found room.
+    /// Whether the last [`try_write`](Self::try_write) found room.
     keeps_up: bool,
-    /// Whether bytes were appended that the reader has not heard of.
-    appended: bool,
+    /// The bytes that have been written since the last announcement.
+    unannounced: usize,
     /// Payloads that the reader may be copying, each with the position of its record.
     loans: VecDeque<(u64, Span)>,
     /// The total length of `loans`.
@@ -41,6 +43,7 @@ impl RingWriter {
     pub(crate) fn new(direction: Direction, lends: bool) -> Self {
         Self {
             ring: Producer::new(direction.ring),
+            width: WriterWidth::new(direction.wide),
             spare: Producer::new(direction.spare),
             flag: SleepFlag::new(direction.writer_sleeps),
             reader: PeerSleepFlag::new(direction.reader_sleeps),
@@ -48,7 +51,7 @@ impl RingWriter {
             refused: direction.refused,
             lends,
             keeps_up: false,
-            appended: false,
+            unannounced: 0,
             loans: VecDeque::new(),
             lent: 0,
             owed: VecDeque::new(),
@@ -61,59 +64,56 @@ impl RingWriter {
         self.loans.is_empty() && self.owed.is_empty()
     }
 
-    /// Sends a short outbox and `bytes` together if there is room, and otherwise adds them to the outbox.
-    /// The reader hears of them at the next [`write`](Self::write) at the latest, and that reports any error.
+    /// Sends `head` and `payload` as one record if there is room, and returns whether it did. If it `may_wait`, it gives
+    /// a reader that is keeping up a moment to make room, which costs less than queueing.
     #[inline(always)]
-    pub(crate) fn append(&mut self, outbox: &mut Outbox, bytes: &[u8], spinning: bool) {
-        self.ring.claim();
-        let (head, len) = (outbox.chunk(), outbox.len() + bytes.len());
-        if head.len() != outbox.len() || len == 0 || !self.ring.holds(len) {
-            return self.append_in_parts(outbox, bytes, spinning);
-        }
-        // SAFETY: the outbox keeps its chunk alive.
-        unsafe { self.ring.push_joined(head, bytes) };
-        (self.appended, self.keeps_up) = (true, true);
-        outbox.advance(head.len());
+    pub(crate) fn try_write(&mut self, head: &[u8], payload: &[u8], may_wait: bool) -> bool {
+        // SAFETY: both are slices.
+        self.keeps_up =
+            unsafe { self.ring.push_whole(head, payload) } || self.retry(head, payload, may_wait);
+        self.keeps_up
     }
 
+    /// An error is left to the next [`write`](Self::write).
     #[inline(never)]
-    fn append_in_parts(&mut self, outbox: &mut Outbox, mut bytes: &[u8], spinning: bool) {
-        while !(bytes.is_empty() && outbox.is_empty())
-            && let head = outbox.chunk()
-            && head.len() == outbox.len()
-            && let Ok(room) = self.await_room(head.len() + bytes.len(), spinning)
-            && room >= head.len() + bytes.len().min(1)
-        {
-            let part;
-            (part, bytes) = bytes.split_at(room - head.len());
-            // SAFETY: the outbox keeps its chunk alive.
-            unsafe { self.ring.push_joined(head, part) };
-            outbox.advance(head.len());
-            self.appended = true;
-        }
-        outbox.extend(bytes);
-    }
-
-    /// A side that spins gives a reader that is keeping up a moment to make room, which costs less than queueing.
-    #[inline(always)]
-    fn await_room(&mut self, wanted: usize, spinning: bool) -> Result<usize> {
-        let mut tries = if spinning && self.keeps_up { AWAITS_ROOM } else { 0 };
-        loop {
-            let room = self.ring.room(wanted)?;
-            if room > 0 || tries == 0 {
-                self.keeps_up = room > 0;
-                return Ok(room);
+    fn retry(&mut self, head: &[u8], payload: &[u8], may_wait: bool) -> bool {
+        let waits = if may_wait && self.keeps_up { AWAITS_ROOM } else { 0 };
+        for _ in 0..=waits {
+            // SAFETY: both are slices.
+            if self.ring.refresh().is_ok() && unsafe { self.ring.push_whole(head, payload) } {
+                return true;
+            } else if !self.ring.is_half_full() {
+                break;
             }
-            tries -= 1;
             std::hint::spin_loop();
         }
+        false
+    }
+
+    /// Lets the reader hear of `len` bytes by the next [`write`](Self::write) at the latest. A fence would stall the
+    /// copies that are under way, so until then only a reader that has slept for a while is woken.
+    #[inline(always)]
+    pub(crate) fn announce_later(&mut self, len: usize, doorbell: &mut Doorbell) {
+        self.unannounced += len;
+        if self.unannounced >= BATCH && self.reader.seems_raised() {
+            self.announce(doorbell);
+        }
+    }
+
+    /// Starts to take the next record's first line from the reader.
+    #[inline(always)]
+    pub(crate) fn claim(&self) {
+        self.ring.claim();
     }
 
     /// Sends as much as the reader has made room for.
     #[inline]
     pub(crate) fn write(&mut self, outbox: &mut Outbox, doorbell: &mut Doorbell) -> Result<()> {
         let mut unannounced = !self.is_settled() && self.settle()?;
-        unannounced |= std::mem::take(&mut self.appended);
+        unannounced |= self.unannounced > 0;
+        if self.width.is_due(&self.ring, !outbox.is_empty()) && self.is_settled() {
+            unannounced |= self.width.adapt(&mut self.ring, doorbell)?;
+        }
         let mut in_run = false;
         while !outbox.is_empty() {
             let chunk = outbox.chunk();
@@ -124,6 +124,13 @@ impl RingWriter {
                 break;
             }
             let payload = if lendable { None } else { short_payload(outbox) };
+            // SAFETY: the outbox keeps both chunks alive.
+            if let Some(payload) = payload.filter(|&it| unsafe { self.ring.push_whole(chunk, it) })
+            {
+                outbox.advance(chunk.len() + payload.len());
+                (unannounced, in_run) = (true, false);
+                continue;
+            }
             let len = self.ring.room(chunk.len() + payload.map_or(0, <*const [u8]>::len))?;
             if len == 0 {
                 break;
@@ -156,7 +163,8 @@ impl RingWriter {
     }
 
     #[inline]
-    fn announce(&self, doorbell: &mut Doorbell) {
+    pub(crate) fn announce(&mut self, doorbell: &mut Doorbell) {
+        self.unannounced = 0;
         if self.reader.take() {
             doorbell.ring();
         }

@@ -7,6 +7,7 @@
 use std::time::Instant;
 
 use bytes::Bytes;
+use tagwire::Message;
 
 use super::initiator::LoadGenerator;
 use super::job::{BORROWED_UP_TO, Job};
@@ -78,35 +79,62 @@ impl<'a> MessageSender<'a> {
         }
     }
 
+    /// The clock is read once for each round trip, while the message is under way. A sample thus runs from the end of
+    /// one send to the end of the next, and the last one gets the time of the first send.
     async fn ping(&mut self, pacer: &mut Pacer<'_>) -> Result<()> {
-        let (job, endpoint) = (self.job, &self.job.connection.endpoint);
+        let (mut since, mut first_send) = (Instant::now(), None);
         while pacer.take(1) == 1 {
-            let payload = match job.plan.verify {
-                true => Some(job.patterned(self.sent).await?),
-                false => (self.payload.len() > BORROWED_UP_TO).then(|| self.payload.clone()),
-            };
-            let start = Instant::now();
-            match payload {
-                Some(payload) => endpoint.send(TO_RESPONDER, payload).await?,
-                None => endpoint.send_copy(TO_RESPONDER, &self.payload).await?,
+            self.send_payload().await?;
+            let now = Instant::now();
+            match first_send {
+                Some(_) => pacer.record(now - since, 2, now),
+                None => first_send = Some(now - since),
             }
-            let echo = endpoint.recv(TO_INITIATOR).await?;
-            pacer.complete_timed(start, 2);
-            if echo.len() != job.size() {
-                return Err(unexpected_message());
-            }
-            if job.plan.verify {
-                job.pattern().check(self.sent, &echo)?;
-            }
-            self.sent += 1;
+            since = now;
+            self.recv_echo().await?;
+            pacer.complete(1);
+        }
+        if let Some(first_send) = first_send {
+            let now = Instant::now();
+            pacer.record(now - since + first_send, 2, now);
         }
         Ok(())
+    }
+
+    /// Making and checking the pattern are not timed.
+    async fn ping_verified(&mut self, pacer: &mut Pacer<'_>) -> Result<()> {
+        while pacer.take(1) == 1 {
+            let (sequence, payload) = (self.sent, self.job.patterned(self.sent).await?);
+            let start = Instant::now();
+            self.job.connection.endpoint.send(TO_RESPONDER, payload).await?;
+            let echo = self.recv_echo().await?;
+            pacer.complete_timed(start, 2);
+            self.job.pattern().check(sequence, &echo)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    async fn send_payload(&self) -> tagwire::Result<()> {
+        let endpoint = &self.job.connection.endpoint;
+        match self.payload.len() <= BORROWED_UP_TO {
+            true => endpoint.send_copy(TO_RESPONDER, &self.payload).await,
+            false => endpoint.send(TO_RESPONDER, self.payload.clone()).await,
+        }
+    }
+
+    #[inline(always)]
+    async fn recv_echo(&mut self) -> Result<Message> {
+        let echo = self.job.connection.endpoint.recv(TO_INITIATOR).await?;
+        self.sent += 1;
+        if echo.len() == self.payload.len() { Ok(echo) } else { Err(unexpected_message()) }
     }
 }
 
 impl LoadGenerator for MessageSender<'_> {
     async fn run(&mut self, pacer: &mut Pacer<'_>) -> Result<()> {
         match self.job.plan.test.is_latency() {
+            true if self.job.plan.verify => self.ping_verified(pacer).await,
             true => self.ping(pacer).await,
             false => self.stream(pacer).await,
         }

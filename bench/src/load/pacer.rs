@@ -169,7 +169,13 @@ impl<'a> Pacer<'a> {
     pub(super) fn complete_timed(&mut self, start: Instant, legs: u32) {
         let now = Instant::now();
         self.completed += 1;
-        self.meter.sample((now - start) / legs, now);
+        self.record(now - start, legs, now);
+    }
+
+    /// Records the time of an operation that has been counted as complete.
+    #[inline]
+    pub(super) fn record(&mut self, time: Duration, legs: u32, now: Instant) {
+        self.meter.sample(time / legs, now);
         self.stop_if_due(now);
     }
 

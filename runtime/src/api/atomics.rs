@@ -5,7 +5,7 @@
 
 use self::sealed::Token;
 use super::operation::Operation;
-use super::turns;
+use super::turns::Debt;
 use crate::memory::Effect;
 use crate::proto::{Action, Blocks, RmaRequest, apply_atomic};
 use crate::wire::frame::{Atomic, AtomicOp};
@@ -111,7 +111,7 @@ impl Endpoint {
             apply_atomic(data, offset, atomic).expect("the word is aligned")
         });
         if let Some(old) = applied {
-            turns::charged(self).await;
+            Debt::now().pay(self).await;
             let overtaken =
                 || Error::new(ErrorKind::Aborted, "the key was revoked during the atomic");
             return old.map(|old| W::truncate(old, Token)).ok_or_else(|| self.blame(overtaken()));

@@ -7,7 +7,6 @@ use tokio::sync::oneshot;
 
 use super::operation::Scope;
 use super::receive::Receiver;
-use super::turns;
 use crate::proto::{Payload, Room};
 use crate::transport::{Gather, Span};
 use crate::wire::frame::Space;
@@ -59,8 +58,8 @@ impl Endpoint {
         tag: Tag,
         payload: B,
     ) -> Result<B, BufferError<B>> {
-        if self.send_at_once(tag, payload.as_ref()) {
-            turns::charged(self).await;
+        if let Some(debt) = self.send_at_once(tag, payload.as_ref()) {
+            debt.pay(self).await;
             return Ok(payload);
         }
         let (sender, returned) = oneshot::channel();

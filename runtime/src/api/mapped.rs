@@ -9,7 +9,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::blocking::off_executor;
 use super::operation::Scope;
-use super::turns;
+use super::turns::{self, Debt};
 use crate::context::Resources;
 use crate::memory::{Effect, Quota, Share, Span, StandIn};
 use crate::wire::frame::Status;
@@ -123,7 +123,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn done_at_once(&self, outcome: Option<()>) -> impl Future<Output = Result<()>> {
         let refusal = || self.blame(Status::Revoked.outcome(0).expect_err("it is a refusal"));
-        poll_fn(move |cx| turns::poll_charge(cx, self).map(|()| outcome.ok_or_else(refusal)))
+        poll_fn(move |cx| Debt::now().poll_pay(cx, self).map(|()| outcome.ok_or_else(refusal)))
     }
 
     /// Makes an access of `len` bytes here and now, if the region is mapped and the endpoint is open. The

@@ -1,6 +1,7 @@
 //! What a receive yields.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
 use bytes::Bytes;
@@ -41,14 +42,14 @@ impl Envelope {
 
 /// A received message. It dereferences to its payload, whose buffer is recycled when it is dropped.
 // It is a pointer, so that it passes through the layers of a future in a register. Each move of a larger value
-// that has just been written stalls the CPU. Only the drop takes the box.
-pub struct Message(Option<Box<Contents>>);
+// that has just been written stalls the CPU. Only the drop takes the box, which leaves nothing else to drop.
+pub struct Message(ManuallyDrop<Option<Box<Contents>>>);
 
 impl Message {
     /// One that has yet to be given its [contents](Self::contents_mut). It may have an earlier one's source.
     #[inline(always)]
     pub(super) fn blank() -> Self {
-        Self(Some(spare::take()))
+        Self(ManuallyDrop::new(Some(spare::take())))
     }
 
     /// It may drop an endpoint, so the caller must not hold a worker's lock.

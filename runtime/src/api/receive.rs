@@ -10,7 +10,7 @@ use futures::Stream;
 
 use super::operation::{AnyScope, Scope};
 use super::spare::{Contents, break_run, extend_run};
-use super::turns;
+use super::turns::{self, Debt};
 use crate::driver::{Locked, Look, Patience, Shared};
 use crate::proto::{ConnectionId, Delivery, Pattern, ReceiveId, Room, SHORT, Wanted};
 use crate::wire::frame::{Header, Space};
@@ -56,9 +56,13 @@ fn with_source(scope: &impl Scope, core: &mut Locked, delivery: Delivery) -> (De
     (delivery, source)
 }
 
-/// Takes a short message that has come in order, or that comes while this polls the link.
-#[inline(never)]
+/// Takes a short message that has come in order, or that comes while this polls the link. It takes none while the
+/// task is due to be charged.
+#[inline(always)]
 fn take_short(scope: &impl Scope, filter: Filter, longest: usize) -> Option<Message> {
+    if Debt::now().is_due() {
+        return None;
+    }
     let (pattern, patience) = (&pattern(scope, Space::USER, filter), &mut Patience::new());
     let shared = scope.shared();
     let (wanted, mut message) = (Wanted { pattern, longest }, Message::blank());
@@ -149,10 +153,10 @@ impl<S: Scope> Receiver<S> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message>> {
         if self.posted.is_none() && self.pattern.space == Space::USER {
-            if turns::poll_charge(cx, &self.scope).is_pending() {
+            if Debt::now().poll_pay(cx, &self.scope).is_pending() {
                 self.post_for_later();
                 return Poll::Pending;
             }
@@ -180,6 +184,7 @@ impl<S: Scope> Receiver<S> {
         };
         let outcome = ready!(self.poll_posted(cx));
         turn.made_progress();
+        self.scope.shared().beat(1);
         Poll::Ready(outcome)
     }
 
@@ -219,6 +224,19 @@ impl<S: Scope> Drop for Receiver<S> {
 #[inline(never)]
 fn cancel(shared: &Shared, id: ReceiveId) {
     shared.with(|core| core.cancel_receive(id));
+}
+
+/// Goes on with a receive for which [`take_short`] has had nothing.
+#[inline(never)]
+fn poll_recv<S: Scope>(
+    scope: S,
+    filter: Filter,
+    receiver: &mut Option<Receiver<S>>,
+    cx: &mut Context<'_>,
+) -> Poll<Result<Message>> {
+    let has_looked = receiver.is_none() && !Debt::now().is_due();
+    let receiver = receiver.get_or_insert_with(|| Receiver::new(scope, Space::USER, filter));
+    if has_looked { receiver.poll_in_turn(cx) } else { receiver.poll(cx) }
 }
 
 async fn recv_many(
@@ -279,13 +297,20 @@ macro_rules! receiving_methods {
             /// # Cancel safety
             /// If the future is dropped, its message goes back to its place and is matched again.
             #[inline]
-            pub async fn recv(&self, filter: impl Into<Filter>) -> Result<Message> {
-                let (filter, may_look) = (filter.into(), turns::is_paid_up());
-                if may_look && let Some(message) = take_short(self, filter, usize::MAX) {
-                    return Ok(message);
-                }
-                let mut receiver = Receiver::new(self, Space::USER, filter);
-                poll_fn(|cx| if may_look { receiver.poll_in_turn(cx) } else { receiver.poll(cx) }).await
+            pub fn recv(&self, filter: impl Into<Filter>) -> impl Future<Output = Result<Message>> {
+                // Unlike an async block, this is inlined where it is awaited.
+                let (filter, mut receiver) = (filter.into(), None);
+                poll_fn(#[inline(always)] move |cx| {
+                    if receiver.is_none() && let Some(message) = self.take_short(filter) {
+                        return Poll::Ready(Ok(message));
+                    }
+                    poll_recv(self, filter, &mut receiver, cx)
+                })
+            }
+
+            #[inline(never)]
+            fn take_short(&self, filter: Filter) -> Option<Message> {
+                take_short(self, filter, usize::MAX)
             }
 
             /// Waits as [`recv`](Self::recv) does, and then also takes the later messages that are here

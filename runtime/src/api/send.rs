@@ -1,6 +1,7 @@
 //! Sending messages.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -8,12 +9,19 @@ use bytes::Bytes;
 use futures::Sink;
 
 use super::operation::{Operation, Scope};
-use super::turns;
+use super::turns::{self, Debt};
 use crate::driver::{Locked, Sent};
 use crate::proto::{Connection, ConnectionId, OpId};
-use crate::transport::Gather;
+use crate::transport::{Gather, Outbox};
 use crate::wire::frame::Header;
 use crate::{Endpoint, Error, Result, Tag};
+
+/// How far a send has come.
+enum Stage<'a> {
+    Unsent,
+    InLine(Operation<&'a Endpoint>),
+    Admitted,
+}
 
 impl Endpoint {
     /// Sends a message of any size. Messages match at the peer in the order of their sends.
@@ -40,11 +48,11 @@ impl Endpoint {
     #[inline]
     pub async fn send(&self, tag: Tag, payload: impl Into<Bytes>) -> Result<()> {
         let payload = payload.into();
-        if !self.send_at_once(tag, &payload) {
+        let Some(debt) = self.send_at_once(tag, &payload) else {
             return self.send_spans(tag, payload.into()).await;
-        }
+        };
         drop(payload);
-        turns::charged(self).await;
+        debt.pay(self).await;
         Ok(())
     }
 
@@ -86,26 +94,66 @@ impl Endpoint {
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
     #[inline]
-    pub async fn send_copy(&self, tag: Tag, payload: &[u8]) -> Result<()> {
-        if self.send_at_once(tag, payload) {
-            turns::charged(self).await;
-            return Ok(());
-        }
-        let header = Header { len: payload.len(), ..Header::default() };
-        self.with_connection(|connection| connection.check_sendable(header))?;
-        let mut copy = self.shared().pool.take_for_copy(payload.len())?;
-        copy.copy_from_slice(payload);
-        self.send_spans(tag, Bytes::from(copy).into()).await
+    pub fn send_copy(&self, tag: Tag, payload: &[u8]) -> impl Future<Output = Result<()>> {
+        // Unlike an async block, this is inlined where it is awaited.
+        let mut stage = Stage::Unsent;
+        poll_fn(
+            #[inline(always)]
+            move |cx| {
+                if matches!(stage, Stage::Unsent)
+                    && let Some(debt) = self.send_at_once(tag, payload)
+                {
+                    if !debt.is_due() {
+                        return Poll::Ready(Ok(()));
+                    }
+                    stage = Stage::Admitted;
+                }
+                self.poll_send_copy(tag, payload, &mut stage, cx)
+            },
+        )
     }
 
-    /// Sends a short payload by copy if nothing stands in the way, and returns whether it did.
     #[inline(never)]
-    pub(super) fn send_at_once(&self, tag: Tag, payload: &[u8]) -> bool {
+    fn poll_send_copy<'a>(
+        &'a self,
+        tag: Tag,
+        payload: &[u8],
+        stage: &mut Stage<'a>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<()>> {
+        if matches!(stage, Stage::Unsent) {
+            let admission = self.enqueue_copy(tag, payload)?;
+            *stage = admission
+                .map_or(Stage::Admitted, |op| Stage::InLine(Operation::withdrawable(self, op)));
+        }
+        match stage {
+            Stage::InLine(admission) => Pin::new(admission).poll(cx).map_ok(drop),
+            _ => Debt::now().poll_pay(cx, self).map(Ok),
+        }
+    }
+
+    /// Sends a short payload by copy, if nothing stands in the way.
+    #[inline(never)]
+    pub(super) fn send_at_once(&self, tag: Tag, payload: &[u8]) -> Option<Debt> {
         let header = Header { tag: tag.0, len: payload.len(), ..Header::default() };
         self.shared().with(
             #[inline(always)]
             |core| send_at_once(core, self.0.id, header, payload),
         )
+    }
+
+    fn enqueue_copy(&self, tag: Tag, payload: &[u8]) -> Result<Option<OpId>> {
+        let header = Header { tag: tag.0, len: payload.len(), ..Header::default() };
+        let copy = if header.len < Outbox::COPY_BELOW {
+            Bytes::copy_from_slice(payload)
+        } else {
+            // A long payload is not copied only to be refused.
+            self.with_connection(|connection| connection.check_sendable(header))?;
+            let mut copy = self.shared().pool.take_for_copy(header.len)?;
+            copy.copy_from_slice(payload);
+            copy.into()
+        };
+        self.shared().with(|core| send(core, self.0.id, header, copy.into()))
     }
 
     pub(super) async fn send_spans(&self, tag: Tag, payload: Gather) -> Result<()> {
@@ -132,7 +180,7 @@ impl Endpoint {
     pub(super) async fn admitted(&self, admission: Option<OpId>) -> Result<()> {
         match admission {
             Some(op) => drop(Operation::withdrawable(self, op).await?),
-            None => turns::charged(self).await,
+            None => Debt::now().pay(self).await,
         }
         Ok(())
     }
@@ -146,20 +194,23 @@ pub(super) fn enqueue(
     header: Header,
     payload: &mut Option<Bytes>,
 ) -> Result<Option<OpId>> {
-    match payload.take_if(|payload| !send_at_once(core, id, header, payload)) {
+    match payload.take_if(|payload| send_at_once(core, id, header, payload).is_none()) {
         Some(payload) => send(core, id, header, payload.into()),
         None => Ok(None),
     }
 }
 
 #[inline(always)]
-fn send_at_once(core: &mut Locked, id: ConnectionId, header: Header, payload: &[u8]) -> bool {
-    match core.send_at_once(id, header, payload) {
-        Some(Sent::InMemory) => turns::count_short(payload.len()),
-        Some(Sent::Written) => turns::count_unit(),
-        None => return false,
-    }
-    true
+fn send_at_once(
+    core: &mut Locked,
+    id: ConnectionId,
+    header: Header,
+    payload: &[u8],
+) -> Option<Debt> {
+    Some(match core.send_at_once(id, header, payload)? {
+        Sent::InMemory => turns::count_short(payload.len()),
+        Sent::Written => turns::count_unit(),
+    })
 }
 
 fn send(

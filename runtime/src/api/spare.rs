@@ -5,6 +5,7 @@
 //! dropped therefore still closes.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
@@ -30,11 +31,14 @@ pub(super) struct Contents {
 /// The spare box, or a new one. It may have an earlier message's contents.
 #[inline(always)]
 pub(super) fn take() -> Box<Contents> {
-    SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()
+    match SPARE.try_with(Cell::take) {
+        Ok(Some(spare)) => spare,
+        _ => Box::default(),
+    }
 }
 
 /// Makes `contents` the spare.
-#[inline(always)]
+#[inline(never)]
 pub(super) fn keep(mut contents: Box<Contents>) {
     contents.delivery.payload.keep_only_if_short();
     let is_shared = |source: &Endpoint| Arc::strong_count(&source.0) > 1;
@@ -42,10 +46,15 @@ pub(super) fn keep(mut contents: Box<Contents>) {
         contents.source = None;
     }
     // A thread that is exiting keeps none.
-    if let Ok(Some(older)) = SPARE.try_with(|spare| spare.replace(Some(contents))) {
-        drop(older);
+    let mut other = ManuallyDrop::new(Some(contents));
+    let _ = SPARE.try_with(|spare| other = ManuallyDrop::new(spare.replace(other.take())));
+    if let Some(other) = other.take() {
+        discard(other);
     }
 }
+
+#[cold]
+fn discard(_: Box<Contents>) {}
 
 /// A run lasts for as long as this lives.
 struct Run;
@@ -82,7 +91,7 @@ fn count_towards_run() {
 /// Takes note of a wait. A long run goes on until the task has yielded.
 #[inline(always)]
 pub(super) fn break_run() {
-    RUN.set(RUN.get() / LONG_RUN * LONG_RUN);
+    RUN.with(|run| run.set(run.get() / LONG_RUN * LONG_RUN));
 }
 
 fn release_spare_source(is_due: impl FnOnce(&mut Endpoint) -> bool) {

@@ -8,37 +8,71 @@ use std::time::{Duration, Instant};
 use tokio::task::coop::{self, RestoreOnPending};
 
 use super::operation::Scope;
+use crate::driver::Shared;
+use crate::proto::ConnectionId;
 
 /// Two refusals in every so many wake their futures at once.
 const PERIOD: u32 = 256;
 
-/// tokio's budget is meant for system calls. Operations that only copy share a unit of it until they have moved
-/// this many bytes, and each counts for some bytes more.
-const BYTES_PER_UNIT: usize = 8192;
-const BYTES_PER_OPERATION: usize = 256;
+/// tokio's budget is meant for system calls. Operations that only copy are charged together, a unit for so many bytes.
+const BYTES_PER_UNIT: usize = 8 << 10;
+/// That is when they have this weight. Each weighs its bytes and some more.
+const CHARGED_FROM: usize = 64 << 10;
+const LEAST_WEIGHT: usize = CHARGED_FROM / 32;
 /// If the application works between them, they take a unit for each such time, up to one each.
 const TIME_PER_UNIT: Duration = Duration::from_micros(4);
 /// So few take one each, which is cheaper than a look at the clock.
-const FEW: u32 = 4;
-
-/// The operations on this thread for which no task has been charged yet.
-struct Uncharged {
-    operations: Cell<u32>,
-    bytes: Cell<usize>,
-    since: Cell<Option<Instant>>,
-}
+const FEW: usize = 4;
 
 thread_local! {
-    static UNCHARGED: Uncharged =
-        const { Uncharged { operations: Cell::new(0), bytes: Cell::new(0), since: Cell::new(None) } };
+    /// The operations on this thread for which no task has been charged yet, and their weight.
+    static OPERATIONS: Cell<u32> = const { Cell::new(0) };
+    static WEIGHT: Cell<usize> = const { Cell::new(0) };
+    static LAST_CHARGE: Cell<Option<Instant>> = const { Cell::new(None) };
     static REFUSALS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Whether enough has been counted for the task to be charged. Code that the application's crate inlines gets this as a
+/// value, since it could reach the thread's counts only through a call.
+#[derive(Clone, Copy)]
+pub(super) struct Debt(bool);
+
+impl Debt {
+    #[inline(always)]
+    pub(super) fn now() -> Self {
+        Self(WEIGHT.get() >= CHARGED_FROM)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_due(self) -> bool {
+        self.0
+    }
+
+    /// Charges the task if that is due, and is pending if it has no budget.
+    #[inline(always)]
+    pub(super) fn poll_pay(self, cx: &mut Context<'_>, scope: &impl Scope) -> Poll<()> {
+        if self.0 { charge(cx, scope.shared(), scope.connection()) } else { Poll::Ready(()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn pay(self, scope: &impl Scope) -> impl Future<Output = ()> {
+        poll_fn(move |cx| self.poll_pay(cx, scope))
+    }
 }
 
 /// Is pending if the task has used up its budget.
 #[inline]
 pub(super) fn poll_proceed(cx: &mut Context<'_>, scope: &impl Scope) -> Poll<RestoreOnPending> {
-    let follows =
-        !coop::has_budget_remaining() && scope.shared().make_way(scope.connection(), cx.waker());
+    take_unit(cx, scope.shared(), scope.connection())
+}
+
+#[inline]
+fn take_unit(
+    cx: &mut Context<'_>,
+    shared: &Shared,
+    connection: Option<ConnectionId>,
+) -> Poll<RestoreOnPending> {
+    let follows = !coop::has_budget_remaining() && shared.make_way(connection, cx.waker());
     let turn = if follows { Poll::Pending } else { coop::poll_proceed(cx) };
     if turn.is_pending() {
         on_refusal(cx);
@@ -48,56 +82,40 @@ pub(super) fn poll_proceed(cx: &mut Context<'_>, scope: &impl Scope) -> Poll<Res
 
 /// Takes note of an operation that has copied `len` bytes and made no system call.
 #[inline(always)]
-pub(super) fn count_short(len: usize) {
-    UNCHARGED.with(|it| {
-        it.operations.set(it.operations.get().wrapping_add(1));
-        it.bytes.set(it.bytes.get().saturating_add(BYTES_PER_OPERATION + len));
-    });
+pub(super) fn count_short(len: usize) -> Debt {
+    // `LocalKey::set` would not be inlined.
+    OPERATIONS.with(|it| it.set(it.get().wrapping_add(1)));
+    WEIGHT.with(|it| it.set(it.get().wrapping_add(LEAST_WEIGHT + len)));
+    Debt::now()
 }
 
 /// Takes note of one that may have made a system call.
 #[inline(always)]
-pub(super) fn count_unit() {
-    count_short(BYTES_PER_UNIT);
-}
-
-/// Charges the operations that have been counted, and is pending if the task has no budget for them.
-#[inline(always)]
-pub(super) fn poll_charge(cx: &mut Context<'_>, scope: &impl Scope) -> Poll<()> {
-    if is_paid_up() { Poll::Ready(()) } else { charge(cx, scope) }
-}
-
-/// Whether too little has been counted to be charged.
-#[inline(always)]
-pub(super) fn is_paid_up() -> bool {
-    UNCHARGED.with(|it| it.bytes.get()) < BYTES_PER_UNIT
-}
-
-#[inline(always)]
-pub(super) fn charged(scope: &impl Scope) -> impl Future<Output = ()> {
-    poll_fn(|cx| poll_charge(cx, scope))
+pub(super) fn count_unit() -> Debt {
+    count_short(CHARGED_FROM)
 }
 
 #[inline(never)]
-fn charge(cx: &mut Context<'_>, scope: &impl Scope) -> Poll<()> {
-    if tokio::task::try_id().is_none() {
-        scope.shared().pulse.beat();
-    }
-    UNCHARGED.with(|it| {
-        let units = match it.operations.take() {
-            operations @ ..=FEW => operations,
-            operations => {
-                let now = Instant::now();
-                let took = it.since.replace(Some(now)).map_or(Duration::MAX, |since| now - since);
-                (took.div_duration_f32(TIME_PER_UNIT) as u32).min(operations)
-            }
-        };
-        for _ in 0..units.max(1) {
-            ready!(poll_proceed(cx, scope)).made_progress();
+fn charge(cx: &mut Context<'_>, shared: &Shared, connection: Option<ConnectionId>) -> Poll<()> {
+    let operations = OPERATIONS.take() as usize;
+    let (units, is_brisk) = match operations {
+        ..=FEW => (operations, true),
+        _ => {
+            let now = Instant::now();
+            let took = LAST_CHARGE.replace(Some(now)).map_or(Duration::MAX, |last| now - last);
+            let bytes = WEIGHT.get().saturating_sub(LEAST_WEIGHT * operations);
+            let for_time = took.div_duration_f32(TIME_PER_UNIT) as usize;
+            (for_time.max(bytes / BYTES_PER_UNIT).min(operations), for_time < operations / 2)
         }
-        it.bytes.set(0);
-        Poll::Ready(())
-    })
+    };
+    if is_brisk {
+        shared.beat(operations as u32);
+    }
+    for _ in 0..units.max(1) {
+        ready!(take_unit(cx, shared, connection)).made_progress();
+    }
+    WEIGHT.set(0);
+    Poll::Ready(())
 }
 
 /// tokio puts the wakeup off, so a `FuturesUnordered` would go on to poll all of its futures in vain, once for
@@ -120,7 +138,6 @@ mod tests {
     use super::*;
     use crate::Config;
     use crate::context::Resources;
-    use crate::driver::Shared;
 
     fn shared() -> Arc<Shared> {
         Shared::new(Arc::new(Resources::new(Config::default(), Vec::new()).unwrap()))
@@ -132,8 +149,7 @@ mod tests {
         let refused_at = poll_fn(|cx| {
             Poll::Ready((1..10_000).find(|_| {
                 std::thread::sleep(TIME_PER_UNIT);
-                count_short(8);
-                poll_charge(cx, &shared).is_pending()
+                count_short(8).poll_pay(cx, &shared).is_pending()
             }))
         });
         assert!(matches!(refused_at.await, Some(128..=160)));

@@ -4,52 +4,101 @@
 //! If both ran freely, each pass would move a few messages and hold the other up. So that future shows that it is busy,
 //! and the driver then puts its turn off until the future pauses, or a turn is worth its cost.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
-/// With this many beats since the last turn, the future is busy.
-const BUSY_FROM: u32 = 4;
-/// It has paused if there is no beat for this long.
-const QUIET: Duration = Duration::from_micros(5);
+/// With this many operations since the last turn, the future is busy.
+const BUSY_FROM: u32 = 8;
+/// It has paused if it shows none for this long.
+const QUIET: Duration = Duration::from_micros(10);
+/// If it has many messages yet to take, it has more likely lost its core or is being woken. Reading on would fill the
+/// receive budget.
+const QUIET_BEHIND: Duration = Duration::from_millis(5);
+/// The longest that links go without a pass, and that one does for which the future keeps standing in. The second lets
+/// the future keep the lock's bias.
 const LONGEST: Duration = Duration::from_micros(200);
+const LONGEST_STOOD_IN: Duration = Duration::from_millis(5);
 
-/// Counts the work of futures outside tasks. It has its cache lines to itself.
+/// Counts the work of futures outside tasks. It has its cache lines to itself. Two threads may lose a count, which
+/// does no harm.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Pulse(AtomicU32);
+pub(super) struct Pulse {
+    operations: AtomicU32,
+    stand_ins: AtomicU32,
+    is_watched: AtomicBool,
+}
 
 impl Pulse {
-    /// Two threads may lose a beat, which does no harm.
+    /// Whether any driver of the worker has had threads.
     #[inline]
-    pub(crate) fn beat(&self) {
-        self.0.store(self.0.load(Relaxed).wrapping_add(1), Relaxed);
+    pub(super) fn is_watched(&self) -> bool {
+        self.is_watched.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn beat(&self, operations: u32) {
+        self.operations.store(self.operations.load(Relaxed).wrapping_add(operations), Relaxed);
+    }
+
+    /// Counts a pass whose reading and writing the future has done.
+    pub(super) fn count_stand_in(&self) {
+        self.stand_ins.store(self.stand_ins.load(Relaxed).wrapping_add(1), Relaxed);
     }
 }
 
-#[derive(Default)]
+/// What the next turn would be for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Due {
+    OneLink,
+    /// The same, and it has read far ahead of the application.
+    OneLinkAhead,
+    More,
+}
+
 pub(super) struct Backoff {
-    beats: u32,
-    /// While the turn is put off: since when, and when the last beat was seen.
-    waiting: Option<(Instant, Instant)>,
+    operations: u32,
+    stand_ins: u32,
+    /// When the future last showed operations, unless it has paused since.
+    beat: Option<Instant>,
+    /// When the turn was first put off, and when the future last stood in.
+    delay: Option<(Instant, Instant)>,
 }
 
 impl Backoff {
-    pub(super) fn puts_turn_off(&mut self, pulse: &Pulse, now: impl FnOnce() -> Instant) -> bool {
-        let beats = pulse.0.load(Relaxed);
-        let new_beats = beats.wrapping_sub(std::mem::replace(&mut self.beats, beats));
-        if self.waiting.is_none() && new_beats < BUSY_FROM {
+    pub(super) fn new(pulse: &Pulse) -> Self {
+        pulse.is_watched.store(true, Relaxed);
+        Self { operations: 0, stand_ins: 0, beat: None, delay: None }
+    }
+
+    pub(super) fn puts_turn_off(
+        &mut self,
+        pulse: &Pulse,
+        due: Due,
+        now: impl FnOnce() -> Instant,
+    ) -> bool {
+        let news = |count: &AtomicU32, seen: &mut u32| {
+            let count = count.load(Relaxed);
+            count.wrapping_sub(std::mem::replace(seen, count))
+        };
+        let operations = news(&pulse.operations, &mut self.operations);
+        let has_stood_in = news(&pulse.stand_ins, &mut self.stand_ins) > 0;
+        if self.beat.is_none() && operations < BUSY_FROM {
             return false;
         }
         let now = now();
-        let (since, last_beat) = self.waiting.unwrap_or((now, now));
-        let last_beat = if new_beats > 0 { now } else { last_beat };
-        let waits = now - last_beat < QUIET && now - since < LONGEST;
-        self.waiting = waits.then_some((since, last_beat));
-        if !waits && new_beats > 0 {
-            // The future is still busy, however little it gets done during the turn.
-            self.beats = beats.wrapping_sub(BUSY_FROM);
+        if operations >= BUSY_FROM || operations > 0 && self.delay.is_some() {
+            self.beat = Some(now);
         }
+        self.beat.take_if(|beat| now - *beat >= QUIET_BEHIND);
+        let quiet = if due == Due::OneLinkAhead { QUIET_BEHIND } else { QUIET };
+        let (began, served) = self.delay.unwrap_or((now, now));
+        let served = if has_stood_in && due != Due::More { now } else { served };
+        let waits = self.beat.is_some_and(|beat| now - beat < quiet)
+            && now - served < LONGEST
+            && now - began < LONGEST_STOOD_IN;
+        self.delay = waits.then_some((began, served));
         waits
     }
 }
@@ -58,20 +107,34 @@ impl Backoff {
 mod tests {
     use super::*;
 
-    /// The microseconds at which there are turns, while there are so many `beats` in each.
-    fn turns(beats: impl Fn(u64) -> u32) -> Vec<u64> {
-        let (pulse, mut backoff, start) = (Pulse::default(), Backoff::default(), Instant::now());
+    /// The microseconds at which there are turns, while there are so many `operations` in each.
+    fn turns(operations: impl Fn(u64) -> u32, stands_in: bool, due: Due) -> Vec<u64> {
+        let (pulse, start) = (Pulse::default(), Instant::now());
+        let mut backoff = Backoff::new(&pulse);
         let has_turn = |&time: &u64| {
-            (0..beats(time)).for_each(|_| pulse.beat());
-            !backoff.puts_turn_off(&pulse, || start + Duration::from_micros(time))
+            pulse.beat(operations(time));
+            if stands_in && time % 100 == 0 {
+                pulse.count_stand_in();
+            }
+            !backoff.puts_turn_off(&pulse, due, || start + Duration::from_micros(time))
         };
-        (0..500).filter(has_turn).take(4).collect()
+        (0..20_000).filter(has_turn).collect()
     }
 
     #[test]
     fn a_turn_waits_only_for_a_busy_future_and_only_so_long() {
-        assert_eq!(turns(|_| 1), [0, 1, 2, 3]);
-        assert_eq!(turns(|time| if time < 10 { 4 } else { 0 }), [14, 15, 16, 17]);
-        assert_eq!(turns(|time| if time == 0 { 4 } else { 1 }), [200, 401]);
+        assert_eq!(turns(|_| 1, false, Due::OneLink)[..2], [0, 1]);
+        assert_eq!(turns(|time| if time < 10 { 8 } else { 0 }, true, Due::OneLink)[..2], [19, 20]);
+        let busy = |time| if time == 0 { 8 } else { 1 };
+        assert_eq!(turns(busy, false, Due::OneLink)[..2], [200, 401]);
+        assert_eq!(turns(busy, true, Due::More)[..2], [200, 401]);
+        assert_eq!(turns(busy, true, Due::OneLink)[..2], [5000, 10_001]);
+    }
+
+    #[test]
+    fn a_link_that_is_far_ahead_waits_longer_for_a_future_that_was_busy() {
+        assert_eq!(turns(|_| 0, false, Due::OneLinkAhead)[..2], [0, 1]);
+        let turns = turns(|time| if time == 0 { 8 } else { 0 }, false, Due::OneLinkAhead);
+        assert_eq!((&turns[..2], &turns[24..26]), (&[200, 401][..], &[5000, 5001][..]));
     }
 }

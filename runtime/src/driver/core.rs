@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use tokio::runtime;
 
 use super::farewell::Farewell;
-use super::pace::{Patience, Spinning};
+use super::pace::{AHEAD, Patience, Spinning};
 use super::ready::{LinkSignal, ReadyList};
 use super::slot::{EndpointInfo, Look, Next, Sent, Slot};
 use super::waiters::Waiters;
@@ -149,12 +149,7 @@ impl<H> Core<H> {
         header: Header,
         payload: &[u8],
     ) -> Option<Sent> {
-        let connection = self.engine.connection(id);
-        let is_alone = connection.output.is_flushed();
-        if !connection.send_at_once(header) {
-            return None;
-        }
-        Some(driven(&mut self.connections, id).slot.send(&mut self.engine, payload, is_alone))
+        driven(&mut self.connections, id).slot.send(id, &mut self.engine, header, payload)
     }
 
     /// Gets what the application has just started on its way, which has `len` bytes if it is a message.
@@ -195,6 +190,17 @@ impl<H> Core<H> {
         if self.engine.take_in_order(wanted, to).is_some() {
             return Look::Taken;
         }
+        // With a copy, the caller can keep the pattern in registers.
+        self.take_from_link(Wanted { pattern: &{ *wanted.pattern }, ..wanted }, to, patience)
+    }
+
+    #[inline(never)]
+    fn take_from_link(
+        &mut self,
+        wanted: Wanted<'_>,
+        to: &mut Delivery,
+        patience: &mut Patience,
+    ) -> Look {
         let link = self.spinning.link_for(wanted.pattern.source);
         let Some(id) = link.filter(|_| self.engine.has_none_for(wanted.pattern)) else {
             return Look::Wait;
@@ -424,9 +430,16 @@ impl<H> Core<H> {
         next
     }
 
-    /// Does the work of a pass that is due anyway, for a future that has a thread to itself.
-    pub(super) fn stand_in(&mut self, id: ConnectionId) {
-        driven(&mut self.connections, id).slot.stand_in(&mut self.engine, &mut self.scratch);
+    /// Whether many short messages of a connection wait in order, and the application has lately only taken them.
+    pub(super) fn is_ahead(&mut self, id: ConnectionId) -> bool {
+        self.engine.waiting_in_order(id) >= AHEAD
+            && !driven(&mut self.connections, id).slot.was_active
+    }
+
+    /// Does the work of a pass that is due anyway, for a future that has a thread to itself. Returns whether
+    /// that pass can wait.
+    pub(super) fn stand_in(&mut self, id: ConnectionId) -> bool {
+        driven(&mut self.connections, id).slot.stand_in(&mut self.engine, &mut self.scratch)
     }
 
     pub(super) fn ready_list(&self, runtime: runtime::Id) -> Option<Arc<ReadyList>> {

@@ -7,7 +7,7 @@ use crate::proto::{ConnectionId, Id};
 
 /// With this many messages waiting for an application that is taking them, reading more would only
 /// push them out of the cache and use up the sender's credit.
-const AHEAD: usize = 128;
+pub(super) const AHEAD: usize = 128;
 /// An application that did this much since the last pass has probably been made to yield.
 pub(super) const BUSY_FROM: u64 = 32;
 /// With this many, it is in a burst, and its link is left unarmed.

@@ -48,6 +48,10 @@ impl ReadyList {
         self.timer_fired.load(Acquire) && self.timer_fired.swap(false, AcqRel)
     }
 
+    pub(super) fn has_timer(&self) -> bool {
+        self.timer_fired.load(Acquire)
+    }
+
     fn push(&self, link: Arc<LinkSignal>) {
         let mut links = self.links.lock().unwrap_or_else(PoisonError::into_inner);
         links.push(link);

@@ -29,7 +29,7 @@ pub(crate) struct Shared {
     core: BiasedMutex<Locked>,
     pub(crate) context: Arc<Resources>,
     pub(crate) pool: Arc<Pool>,
-    pub(crate) pulse: Box<Pulse>,
+    pub(super) pulse: Box<Pulse>,
     /// It turns true when the worker shuts down. Each listener has a receiver until its port is free.
     pub(crate) shutdown: watch::Sender<bool>,
     /// Started by the first listen or connect, if the settings ask for it.
@@ -123,6 +123,14 @@ impl Shared {
         }
     }
 
+    /// Shows a driver on another thread that the future in `block_on` is at work, if that is the caller.
+    #[inline]
+    pub(crate) fn beat(&self, operations: u32) {
+        if self.pulse.is_watched() && tokio::task::try_id().is_none() {
+            self.pulse.beat(operations);
+        }
+    }
+
     /// Lets the driver's work go ahead of a future that must yield, without a second thread contending for the lock.
     /// Returns whether the driver will wake the future.
     #[cold]
@@ -134,7 +142,9 @@ impl Shared {
         };
         if tokio::task::try_id().is_none() {
             // The future in `block_on` has a thread of its own, where no task can run.
-            connection.into_iter().for_each(|id| self.with_settling(|core| core.stand_in(id)));
+            if connection.is_some_and(|id| self.with_settling(|core| core.stand_in(id))) {
+                self.pulse.count_stand_in();
+            }
             return false;
         }
         self.with(|core| core.ready_list(runtime.id())).is_some_and(|list| list.follow(future))

@@ -13,9 +13,9 @@ use tokio::runtime::{self, RuntimeFlavor};
 use tokio::task::{unconstrained, yield_now};
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::backoff::Backoff;
+use super::backoff::{Backoff, Due};
 use super::ready::{LinkSignal, ReadyList};
-use super::shared::{Handle, Handles, Shared};
+use super::shared::{Handle, Handles, Locked, Shared};
 use super::slot::{EndpointInfo, Next};
 use crate::proto::{ConnectionId, Parameters, TICKS};
 use crate::transport::Link;
@@ -46,9 +46,16 @@ pub(crate) fn start(
         let period = shared.context.config.liveness().map(|deadline| deadline / TICKS);
         let timer = period.map(|period| (Box::pin(sleep_until(next_tick(period))), period));
         let flavor = runtime::Handle::current().runtime_flavor();
-        let backoff = (flavor == RuntimeFlavor::MultiThread).then(Backoff::default);
-        let driver =
-            Driver { shared: shared.clone(), runtime, list, due: VecDeque::new(), timer, backoff };
+        let backoff = (flavor == RuntimeFlavor::MultiThread).then(|| Backoff::new(&shared.pulse));
+        let driver = Driver {
+            shared: shared.clone(),
+            runtime,
+            list,
+            due: VecDeque::new(),
+            timer,
+            backoff,
+            is_ahead: false,
+        };
         // The driver bounds its own work. Under tokio's budget, the links that came last in a turn
         // would find their descriptors unready.
         tokio::spawn(unconstrained(driver.run()));
@@ -66,6 +73,8 @@ struct Driver {
     timer: Option<(Pin<Box<Sleep>>, Duration)>,
     /// `None` unless the runtime has several threads.
     backoff: Option<Backoff>,
+    /// Whether the link of the last pass has read far ahead of the application.
+    is_ahead: bool,
 }
 
 impl Driver {
@@ -80,7 +89,13 @@ impl Driver {
     /// lock. So while the driver yields, it wakes the application's tasks itself.
     fn turn_among_threads(&mut self, cx: &Context<'_>) -> Poll<bool> {
         let Some(backoff) = &mut self.backoff else { return self.turn(cx) };
-        if backoff.puts_turn_off(&self.shared.pulse, std::time::Instant::now) {
+        self.list.take_links(&mut self.due);
+        let due = match (self.due.len() == 1 && !self.list.has_timer(), self.is_ahead) {
+            (true, false) => Due::OneLink,
+            (true, true) => Due::OneLinkAhead,
+            (false, _) => Due::More,
+        };
+        if backoff.puts_turn_off(&self.shared.pulse, due, std::time::Instant::now) {
             // The busy future may be waiting for this core.
             std::thread::yield_now();
             return Poll::Ready(true);
@@ -130,10 +145,15 @@ impl Driver {
     }
 
     #[inline]
-    fn pass(&self, id: ConnectionId) -> Next {
+    fn pass(&mut self, id: ConnectionId) -> Next {
         let panicked =
             || Next::End(Some(Error::new(ErrorKind::Io, "the endpoint's driver panicked")));
-        contain(|| self.shared.with_settling(|core| core.pass(id))).unwrap_or_else(panicked)
+        let pass = |core: &mut Locked| {
+            let next = core.pass(id);
+            self.is_ahead = self.backoff.is_some() && core.is_ahead(id);
+            next
+        };
+        contain(|| self.shared.with_settling(pass)).unwrap_or_else(panicked)
     }
 
     fn poll_timer(&mut self) {

@@ -217,6 +217,11 @@ impl Engine {
         Some(())
     }
 
+    /// How many short messages from `source` wait, beyond which no receive has looked.
+    pub(crate) fn waiting_in_order(&self, source: ConnectionId) -> usize {
+        self.mailbox.waiting_in_order(source)
+    }
+
     /// Whether no message that has been read can be the next for `pattern`.
     #[inline(always)]
     pub(crate) fn has_none_for(&mut self, pattern: &Pattern) -> bool {

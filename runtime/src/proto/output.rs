@@ -5,7 +5,7 @@ use slab::Slab;
 use super::event::{Event, Events, Garbage};
 use super::ids::ConnectionId;
 use crate::transport::{Completion, Gather, Outbox, Span, Work};
-use crate::wire::frame::{Frame, Lane, Seq};
+use crate::wire::frame::{Frame, Header, Lane, Seq};
 use crate::{Counters, Error, Result};
 
 /// Numbers a connection's puts, gets and atomics in the order in which they began.
@@ -77,6 +77,13 @@ impl Output {
     #[inline(always)]
     pub(super) fn emit(&mut self, frame: Frame) {
         frame.encode(self.outbox.tail());
+    }
+
+    /// Emits a message with a copy of its payload.
+    #[inline(always)]
+    pub(crate) fn emit_copy(&mut self, header: Header, payload: &[u8]) {
+        header.encode_message(self.outbox.tail());
+        self.outbox.extend(payload);
     }
 
     #[inline]

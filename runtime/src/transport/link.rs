@@ -47,10 +47,12 @@ pub trait Link: Send + 'static {
     /// in one batch and to return the link's own credits.
     fn poll_write(&mut self, cx: &mut Context<'_>, outbox: &mut Outbox) -> Poll<Result<()>>;
 
-    /// Adds `bytes` to the stream, behind what `outbox` holds. A link whose writes cost no system call may
-    /// send both at once, which saves a copy. A `poll_write` follows, and reports any error.
-    fn append(&mut self, outbox: &mut Outbox, bytes: &[u8]) {
-        outbox.extend(bytes);
+    /// Sends `head` and then `payload` if it can copy them at once, and returns whether it did. It is called
+    /// only while the outbox is empty, and they go there otherwise. `head` is never empty.
+    ///
+    /// With `more`, a `poll_write` will follow, so the peer need not hear of them before.
+    fn try_write(&mut self, _head: &[u8], _payload: &[u8], _more: bool) -> bool {
+        false
     }
 
     /// Is ready once the bytes written so far would reach the peer even if the link were dropped or

@@ -264,15 +264,24 @@ impl Header {
     /// Encodes a `Message` frame, and the commonest kind in one step.
     #[inline(always)]
     pub(crate) fn encode_message(self, to: &mut Vec<u8>) {
-        if self.space != Space::USER || self.confirm || self.len >= 1 << 14 {
+        let Some((bytes, len)) = self.encode_short() else {
             return Frame::Message { header: self }.encode(to);
+        };
+        let end = to.len() + len;
+        to.extend_from_slice(&bytes);
+        to.truncate(end);
+    }
+
+    /// Encodes a `Message` frame that is the user's, unconfirmed and under 16 KiB. Returns how many of the bytes it takes.
+    #[inline(always)]
+    pub(crate) fn encode_short(self) -> Option<([u8; 16], usize)> {
+        if self.space != Space::USER || self.confirm || self.len >= 1 << 14 {
+            return None;
         }
         let (is_long, len) = (self.len >= 0x80, self.len as u64);
         let varint = len & 0x7f | u64::from(is_long) << 7 | len >> 7 << 8;
         let words = u128::from(varint) << 80 | u128::from(self.tag) << 16 | 1;
-        let end = to.len() + SHORTEST_MESSAGE + usize::from(is_long);
-        to.extend_from_slice(&words.to_le_bytes());
-        to.truncate(end);
+        Some((words.to_le_bytes(), SHORTEST_MESSAGE + usize::from(is_long)))
     }
 
     /// Decodes a whole and valid `Message` frame, which is cheaper than building a `Frame`.

@@ -16,6 +16,8 @@ mod link;
 mod reader;
 #[path = "../../src/ring.rs"]
 mod ring;
+#[path = "../../src/width.rs"]
+mod width;
 #[path = "../../src/writer.rs"]
 mod writer;
 
@@ -32,7 +34,7 @@ use tagwire_runtime::{ErrorKind, Result};
 
 use self::layout::SHARED_LEN;
 use self::link::{CopyAgreement, RingLink};
-use self::system::{datagram, doorbell, memory, process, sizes};
+use self::system::{datagram, doorbell, memory, process, sizes, wide};
 
 /// The least that an outbox holds by reference.
 const LOAN: usize = 1024;
@@ -102,6 +104,24 @@ fn a_sleeping_reader_is_woken_by_each_message() {
         expect(&mut a, b"pong");
         peer.join().unwrap();
     });
+}
+
+#[test]
+fn a_sleeping_reader_is_woken_by_a_direct_write_or_by_the_write_that_follows() {
+    for more in [false, true] {
+        model(3, move || {
+            let (mut a, mut b) = pair(None);
+            let peer = thread::spawn(move || {
+                assert!(a.try_write(b"a header", b"payload", more));
+                if more {
+                    send(&mut a, Outbox::default()).unwrap();
+                }
+                a
+            });
+            expect(&mut b, b"a headerpayload");
+            peer.join().unwrap();
+        });
+    }
 }
 
 #[test]

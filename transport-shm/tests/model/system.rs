@@ -2,6 +2,10 @@
 
 pub mod sizes {
     pub const RING: usize = 128;
+    pub const WIDE_RING: usize = 256;
+    pub const CROWDED_LAPS: u32 = u32::MAX;
+    pub const CALM_AFTER: std::time::Duration = std::time::Duration::MAX;
+    pub const CLAIMS_UP_TO: usize = 0;
     pub const SPARE_RING: usize = 64;
     pub const LARGE_RECORD: usize = 1024;
     pub const AWAITS_ROOM: usize = 0;
@@ -22,6 +26,28 @@ pub mod datagram {
 
     pub fn open(_: &super::doorbell::Doorbell) -> Result<Box<dyn DatagramPort>> {
         unreachable!("no scenario opens datagrams")
+    }
+}
+
+pub mod wide {
+    use super::doorbell::Doorbell;
+
+    pub struct WideMemory {
+        pub memory: super::memory::SharedMemory,
+    }
+
+    impl WideMemory {
+        pub fn offer(_: &mut Doorbell) -> Option<Self> {
+            unreachable!("no scenario has so many laps")
+        }
+
+        pub fn accept(doorbell: &mut Doorbell) -> Option<Self> {
+            Self::offer(doorbell)
+        }
+
+        pub fn commit(self) -> Option<Self> {
+            Some(self)
+        }
     }
 }
 
@@ -132,6 +158,10 @@ pub mod doorbell {
             end.waker = Some(cx.waker().clone());
             self.hung_up = end.hung_up;
             Ok(())
+        }
+
+        pub fn take_overheard(&mut self) -> bool {
+            false
         }
 
         pub fn is_hung_up(&self) -> bool {

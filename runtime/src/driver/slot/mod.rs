@@ -119,6 +119,8 @@ pub(super) struct Slot {
     /// Whether the application last started several operations between two passes. If the first of those
     /// waited for its reply, they would go one by one.
     in_bursts: bool,
+    /// Whether it started any before the last pass.
+    pub(super) was_active: bool,
     pace: Pace,
     /// What the connection's counters include of the link's.
     counted: LinkCounters,
@@ -156,6 +158,7 @@ impl Slot {
             batch_len: if context.config.coalesce() { info.batch_len } else { 0 },
             batch: Batch::default(),
             in_bursts: false,
+            was_active: false,
             pace: Pace::new(context.config.spin()),
             counted: LinkCounters::default(),
             context,
@@ -200,6 +203,7 @@ impl Slot {
         connection.output.counters.wakeups += u64::from(std::mem::take(&mut self.asleep));
         let Batch { queued, active, received: polled, .. } = self.batch;
         self.batch = Batch { begun: queued > 0, ..Batch::default() };
+        self.was_active = active;
         if active {
             self.in_bursts = queued > 0;
         }

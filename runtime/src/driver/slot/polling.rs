@@ -6,7 +6,7 @@ use crate::proto::{Delivery, Engine, Wanted};
 
 /// A future that polls the link lets other threads have the lock after this many tries.
 const POLLS_PER_LOCK: usize = 8;
-const PEEKS_PER_LOCK: usize = 64;
+const PEEKS_PER_LOCK: usize = 32;
 
 /// How a receive's look for a short message has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +42,8 @@ impl Slot {
                     None if self.awaits_reply() => PEEKS_PER_LOCK,
                     None => 0,
                 });
+                // Without this, many looks are in flight when the bytes come, and the CPU must take them all back.
+                std::hint::spin_loop();
                 continue;
             }
             let Some(len) = engine.take_direct((self.id, bytes), wanted, to) else { break };
@@ -101,9 +103,14 @@ impl Slot {
     }
 
     /// Reads and writes as the pass would that is due. Its other work, and any failure, are left to that.
-    pub(in crate::driver) fn stand_in(&mut self, engine: &mut Engine, scratch: &mut Vec<u8>) {
+    /// Returns whether there is none of that.
+    pub(in crate::driver) fn stand_in(
+        &mut self,
+        engine: &mut Engine,
+        scratch: &mut Vec<u8>,
+    ) -> bool {
         if !self.scheduled || self.failure.is_some() || self.link.is_none() {
-            return;
+            return false;
         }
         // A sender needs the peer's credit. A receiver reads for itself when it runs dry.
         if self.batch.queued > 0
@@ -112,6 +119,7 @@ impl Slot {
             self.fail(cause, engine);
         }
         self.write_now(engine);
+        self.failure.is_none() && !engine.connection(self.id).output.has_work_in_flight()
     }
 
     /// Whether one operation has just left whole, and the application does not start them in bursts.

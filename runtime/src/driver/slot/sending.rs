@@ -1,11 +1,10 @@
 //! What a task does for the operations that it starts: it writes the first itself, and leaves those behind that to
 //! the next pass.
 
-use std::task::{Context, Poll};
-
 use super::{Progress, Slot};
 use crate::driver::pace::BURST_FROM;
-use crate::proto::Engine;
+use crate::proto::{ConnectionId, Engine};
+use crate::wire::frame::Header;
 
 /// What a message counts for in a batch: a header, and its payload up to a limit, since a long one may wait for a
 /// rendezvous.
@@ -22,68 +21,63 @@ pub(crate) enum Sent {
 }
 
 impl Slot {
-    /// Adds the payload of a short message whose header is in the outbox, and gets it on its way. If it `is_alone`,
-    /// nothing was ahead of it, so that the engine has nothing to add.
+    /// Sends a short payload by copy, if nothing stands in the way. With its own `id` from the caller, the connection
+    /// is loaded beside the slot and not after it.
     #[inline(always)]
     pub(in crate::driver) fn send(
         &mut self,
+        id: ConnectionId,
         engine: &mut Engine,
+        header: Header,
         payload: &[u8],
-        is_alone: bool,
-    ) -> Sent {
-        let (connection, events) = engine.split(self.id);
-        let output = &mut connection.output;
-        let joins = self.joins_batch(payload.len());
-        // Work is submitted before the outbox is written.
-        let is_clear = self.failure.is_none() && output.work.is_empty();
-        let link =
-            self.link.as_mut().filter(|_| is_clear && (!joins || payload.len() >= UNBATCHED_FROM));
-        let Some(link) = link else {
-            output.outbox.extend(payload);
-            return self.follow_up(engine, joins);
+    ) -> Option<Sent> {
+        let connection = engine.connection(id);
+        if !connection.may_send_at_once(header) {
+            return None;
+        }
+        let joins = self.batch.begun && self.batch_len > 0;
+        // Work is submitted before the bytes that follow it are written.
+        let is_written = if (!joins || payload.len() >= UNBATCHED_FROM)
+            && connection.output.outbox.is_empty()
+            && connection.output.work.is_empty()
+            && self.failure.is_none()
+            && let (Some(link), Some((head, len))) = (&mut self.link, header.encode_short())
+        {
+            link.try_write(&head[..len], payload, joins)
+        } else {
+            false
         };
-        link.append(&mut output.outbox, payload);
-        if joins || !is_alone {
-            return self.follow_up(engine, joins);
+        connection.on_sent_at_once(header);
+        if !is_written {
+            connection.output.emit_copy(header, payload);
+            return Some(self.dispatch(engine, payload.len()));
         }
-        let sent = if output.outbox.is_empty() { Sent::InMemory } else { Sent::Written };
-        let written = link.poll_write(&mut Context::from_waker(&self.waker), &mut output.outbox);
-        output.reclaim(events);
-        if let Poll::Ready(Err(cause)) = written {
-            self.fail(cause, engine);
+        (self.batch.active, self.batch.begun) = (true, true);
+        if joins {
+            self.join_batch(engine);
         }
-        sent
+        Some(Sent::InMemory)
     }
 
     /// Gets an operation on its way that the application has just started, with `len` bytes of a message.
-    #[inline]
-    pub(in crate::driver) fn dispatch(&mut self, engine: &mut Engine, len: usize) {
-        let joins = self.joins_batch(len);
-        self.follow_up(engine, joins);
-    }
-
-    /// Returns whether an operation waits for the next pass.
     #[inline(always)]
-    fn joins_batch(&mut self, len: usize) -> bool {
+    pub(in crate::driver) fn dispatch(&mut self, engine: &mut Engine, len: usize) -> Sent {
         self.batch.active = true;
         self.batch.bytes += HEADER + len.min(COUNTED_UP_TO);
-        let joins =
-            std::mem::replace(&mut self.batch.begun, true) && self.batch.bytes < self.batch_len;
-        if !joins {
-            self.batch.bytes = 0;
+        if std::mem::replace(&mut self.batch.begun, true) && self.batch.bytes < self.batch_len {
+            self.join_batch(engine);
+            return Sent::InMemory;
         }
-        joins
+        self.batch.bytes = 0;
+        self.write_now(engine);
+        Sent::Written
     }
 
+    /// Leaves what is yet to be done for an operation to the next pass.
     #[inline(always)]
-    fn follow_up(&mut self, engine: &mut Engine, joins: bool) -> Sent {
-        if !joins {
-            self.write_now(engine);
-            return Sent::Written;
-        }
+    fn join_batch(&mut self, engine: &mut Engine) {
         self.batch.queued = self.batch.queued.saturating_add(1);
         self.schedule(engine);
-        Sent::InMemory
     }
 
     #[inline(never)]

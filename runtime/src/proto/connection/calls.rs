@@ -11,19 +11,21 @@ use crate::wire::frame::{ClaimId, Frame, Header, RegionId, Space};
 use crate::{Error, Result};
 
 impl Connection {
-    /// Emits the header of a short message if nothing stands in the way, and returns whether it did. The
-    /// caller must then add the payload to the stream.
+    /// Whether the caller may add a message to the stream itself, since it is short and nothing stands in its way.
     #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, header: Header) -> bool {
-        let sent = self.lifecycle.is_open()
+    pub(crate) fn may_send_at_once(&mut self, header: Header) -> bool {
+        self.lifecycle.is_open()
             && header.len <= self.parameters.max_message_len
             && self.is_messages_turn()
-            && self.sends.send_at_once(header, &mut self.output);
-        if sent {
-            self.since_bulk += header.len + OVERHEAD;
-            self.count_reply(header);
-        }
-        sent
+            && self.sends.may_send_at_once(header)
+    }
+
+    /// Counts such a message.
+    #[inline(always)]
+    pub(crate) fn on_sent_at_once(&mut self, header: Header) {
+        self.sends.on_sent_at_once(header, &mut self.output);
+        self.since_bulk += header.len + OVERHEAD;
+        self.count_reply(header);
     }
 
     /// Puts a message in line, and returns an operation if there is something to wait for.

@@ -30,7 +30,7 @@ pub(super) use self::reader::{Destination, PartialPayload};
 use self::send_queue::SendQueue;
 pub(crate) use self::streams::StreamId;
 use self::streams::Streams;
-use self::window::Window;
+use self::window::BulkWindow;
 use super::event::{Event, Events};
 use super::flow::Credit;
 use super::ids::{ConnectionId, Table};
@@ -54,7 +54,7 @@ pub(crate) struct Parameters {
     pub(crate) name: String,
     pub(crate) eager_limit: usize,
     pub(crate) piece_len: usize,
-    /// Whether large payloads keep to a [`Window`].
+    /// Whether large payloads keep to a [`BulkWindow`].
     pub(crate) needs_window: bool,
     pub(crate) placement: bool,
     /// The peer's limit.
@@ -83,7 +83,7 @@ pub(crate) struct Connection {
     pub(super) responder: Responder,
     pub(super) keepalive: Keepalive,
     sends: SendQueue,
-    window: Window,
+    window: BulkWindow,
     initiator: Initiator,
     claims: Claims,
     /// The locks that this side holds or awaits.
@@ -124,7 +124,7 @@ impl Connection {
                 parameters.eager_limit,
                 parameters.features.has(Features::LANES),
             ),
-            window: Window::new(
+            window: BulkWindow::new(
                 parameters.needs_window && parameters.features.has(Features::MARKS),
             ),
             initiator: Initiator::default(),
@@ -193,7 +193,7 @@ impl Connection {
         self.keepalive.has_expired()
     }
 
-    /// Asks the driver for the time since a fixed moment, if its [`Window`] needs that. A transmit follows.
+    /// Asks the driver for the time since a fixed moment, if its [`BulkWindow`] needs that. A transmit follows.
     #[inline]
     pub(crate) fn note_time(&mut self, now: impl FnOnce() -> Duration) {
         if self.window.is_enabled() && self.sends.is_streaming() {

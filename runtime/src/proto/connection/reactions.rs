@@ -89,7 +89,7 @@ impl Connection {
             Frame::Ping {} => self.output.emit(Frame::Pong {}),
             Frame::Pong {} => {}
             Frame::Mark {} => self.output.emit(Frame::Reached {}),
-            Frame::Reached {} => self.window.on_reached()?,
+            Frame::Reached {} => self.window.on_reached(self.sends.is_streaming())?,
             Frame::Done { status, value } => {
                 let piece = self.initiator.on_done(status, events)?;
                 self.finish_piece(piece, status.outcome(value), events);

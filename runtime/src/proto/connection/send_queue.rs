@@ -156,21 +156,23 @@ impl SendQueue {
 
 /// The application's calls.
 impl SendQueue {
-    /// Emits the header of a short message, if no message is ahead of it and there is credit.
+    /// Whether a message is short, has credit, and has none ahead of it.
     #[inline(always)]
-    pub(super) fn send_at_once(&mut self, header: Header, output: &mut Output) -> bool {
-        let lane = Lane::of(header.space);
-        let clear = header.len <= AT_ONCE_UP_TO
+    pub(super) fn may_send_at_once(&mut self, header: Header) -> bool {
+        header.len <= AT_ONCE_UP_TO
             && !header.confirm
             && self.is_announced()
-            && self.allowance(lane).protocol(header.len) == Some(SendProtocol::Eager);
-        if clear {
-            count_sent(header.len, output);
-            self.number_message();
-            self.emit_eager(lane, header, output);
-            output.counters.bytes_copied += header.len as u64;
-        }
-        clear
+            && self.allowance(Lane::of(header.space)).protocol(header.len)
+                == Some(SendProtocol::Eager)
+    }
+
+    /// Counts such a message.
+    #[inline(always)]
+    pub(super) fn on_sent_at_once(&mut self, header: Header, output: &mut Output) {
+        count_sent(header.len, output);
+        self.number_message();
+        self.spend_on_eager(Lane::of(header.space), header.len, output);
+        output.counters.bytes_copied += header.len as u64;
     }
 
     /// Puts a message in line. If the caller has anything to wait for, this makes an operation with
@@ -299,10 +301,9 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn emit_eager(&mut self, lane: Lane, header: Header, output: &mut Output) {
-        self.allowance(lane).spend(SendProtocol::Eager, header.len);
+    fn spend_on_eager(&mut self, lane: Lane, len: usize, output: &mut Output) {
+        self.allowance(lane).spend(SendProtocol::Eager, len);
         output.counters.eager_sent += 1;
-        header.encode_message(output.outbox.tail());
     }
 
     /// The lane of the next message and how it can leave, or `None` if there is none that has credit.
@@ -351,7 +352,8 @@ impl SendQueue {
             self.admit_waiting(lane, output, events);
             0
         } else {
-            self.emit_eager(lane, header, output);
+            self.spend_on_eager(lane, header.len, output);
+            header.encode_message(output.outbox.tail());
             if header.len < Outbox::COPY_BELOW {
                 output.counters.bytes_copied += header.len as u64;
             }

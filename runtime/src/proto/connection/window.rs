@@ -23,7 +23,7 @@ struct Mark {
     sent: Duration,
 }
 
-pub(super) struct Window {
+pub(super) struct BulkWindow {
     is_enabled: bool,
     limit: usize,
     /// The bytes since the last mark, and those before it that are unanswered.
@@ -39,7 +39,7 @@ pub(super) struct Window {
     is_draining: bool,
 }
 
-impl Window {
+impl BulkWindow {
     pub(super) fn new(is_enabled: bool) -> Self {
         Self {
             is_enabled,
@@ -79,11 +79,11 @@ impl Window {
         true
     }
 
-    /// The peer has read up to the oldest mark.
-    pub(super) fn on_reached(&mut self) -> Result<()> {
+    /// The peer has read up to the oldest mark. Unless pieces are `waiting`, no time is noted until the next payload.
+    pub(super) fn on_reached(&mut self, waiting: bool) -> Result<()> {
         let mark = self.marks.pop_front().ok_or_else(|| Error::protocol("an answer to no mark"))?;
         self.in_flight -= mark.len;
-        self.answered = Some(mark).filter(|_| !self.is_draining);
+        self.answered = Some(mark).filter(|_| waiting && !self.is_draining);
         self.is_draining &= !self.marks.is_empty();
         Ok(())
     }
@@ -111,7 +111,7 @@ mod tests {
 
     /// Sends for `time` over a path that takes a millisecond for a step, and `delay` more for a round trip. Returns the
     /// part of the last fifth for which the path was busy, and the longest wait in its queue meanwhile.
-    fn send(window: &mut Window, delay: Duration, time: Duration) -> (f64, Duration) {
+    fn send(window: &mut BulkWindow, delay: Duration, time: Duration) -> (f64, Duration) {
         let start = window.now;
         let (mut now, mut free, mut answers) = (start, start, VecDeque::new());
         let (mut steps, mut longest) = (0, Duration::ZERO);
@@ -126,26 +126,26 @@ mod tests {
                 answers.push_back(free + delay);
             }
             now = answers.pop_front().expect("a window without room waits for a mark");
-            window.on_reached().unwrap();
+            window.on_reached(true).unwrap();
         }
         ((steps * MILLISECOND).div_duration_f64(time / 5), longest)
     }
 
     #[test]
     fn a_short_path_is_kept_busy_with_a_short_queue() {
-        let (busy, wait) = send(&mut Window::new(true), MILLISECOND / 20, 20 * KEPT_TIME);
+        let (busy, wait) = send(&mut BulkWindow::new(true), MILLISECOND / 20, 20 * KEPT_TIME);
         assert!(busy > 0.99 && wait <= 3 * MILLISECOND, "{busy}, {wait:?}");
     }
 
     #[test]
     fn a_long_path_is_filled_within_a_few_round_trips() {
-        let (busy, wait) = send(&mut Window::new(true), 100 * MILLISECOND, 2 * KEPT_TIME);
+        let (busy, wait) = send(&mut BulkWindow::new(true), 100 * MILLISECOND, 2 * KEPT_TIME);
         assert!(busy > 0.95 && wait <= 110 * MILLISECOND, "{busy}, {wait:?}");
     }
 
     #[test]
     fn the_window_follows_a_path_that_changes() {
-        let window = &mut Window::new(true);
+        let window = &mut BulkWindow::new(true);
         for delay in [1, 50, 1].map(|it| it * MILLISECOND) {
             let (busy, wait) = send(window, delay, 60 * KEPT_TIME);
             assert!(
@@ -156,9 +156,18 @@ mod tests {
     }
 
     #[test]
+    fn a_pause_between_payloads_is_no_round_trip() {
+        let mut window = BulkWindow::new(true);
+        assert!(window.on_piece(STEP, false) && !window.on_piece(STEP, true));
+        window.on_reached(false).unwrap();
+        window.note_time(KEPT_TIME);
+        assert_eq!(window.shortest, None);
+    }
+
+    #[test]
     fn a_payload_of_one_step_needs_no_mark_and_an_answer_to_none_is_a_fault() {
-        let mut window = Window::new(true);
+        let mut window = BulkWindow::new(true);
         assert!(!(0..8).any(|piece| window.on_piece(STEP / 2, piece % 2 == 1)));
-        assert_eq!(window.on_reached().unwrap_err().kind(), crate::ErrorKind::Protocol);
+        assert_eq!(window.on_reached(true).unwrap_err().kind(), crate::ErrorKind::Protocol);
     }
 }

@@ -14,7 +14,7 @@ const WIDEST_HEADERS: u64 = 16_384;
 const WIDEST_BYTES: u64 = 4 << 20;
 
 /// The promises of one kind of credit.
-struct Window {
+struct Promises {
     promised: u64,
     /// What `promised` is topped up to. It doubles with use, so a quiet peer is promised little.
     target: u64,
@@ -26,7 +26,7 @@ struct Window {
     cost: u64,
 }
 
-impl Window {
+impl Promises {
     fn new(floor: u64, widest: u64, limit: usize, cost: u64) -> Self {
         let limit = limit as u64;
         let widest = widest.min(limit / 4).max(floor);
@@ -77,24 +77,30 @@ impl Window {
 
 /// The credit of one lane.
 struct LaneCredit {
-    headers: Window,
-    bytes: Window,
+    headers: Promises,
+    bytes: Promises,
     /// The lane's account, with the credit of the messages that have no holds of their own.
     held: Hold,
     /// What the sender was last told.
     full: bool,
     blocked: bool,
+    /// Whether a short payload has been offered since headers were last granted, and how many messages the application
+    /// had taken by then.
+    has_short_offers: bool,
+    taken: u64,
 }
 
 impl LaneCredit {
     fn new(header_limit: usize, byte_limit: usize, budget: Arc<Budget>) -> Self {
         let account = Account { budget, headers: Default::default(), bytes: Default::default() };
         Self {
-            headers: Window::new(FLOOR_HEADERS, WIDEST_HEADERS, header_limit, HEADER_COST),
-            bytes: Window::new(FLOOR_BYTES, WIDEST_BYTES, byte_limit, 1),
+            headers: Promises::new(FLOOR_HEADERS, WIDEST_HEADERS, header_limit, HEADER_COST),
+            bytes: Promises::new(FLOOR_BYTES, WIDEST_BYTES, byte_limit, 1),
             held: Hold::empty(Arc::new(account)),
             full: false,
             blocked: false,
+            has_short_offers: false,
+            taken: 0,
         }
     }
 
@@ -245,6 +251,7 @@ impl Credit {
     /// Takes note that a payload of `len` bytes was offered although it was short enough to be eager.
     pub(crate) fn widen_for(&mut self, space: Space, len: usize) {
         let Some(lane) = self.lane(space) else { return };
+        lane.has_short_offers |= len as u64 <= WAITS_UP_TO;
         lane.bytes.target = lane.bytes.target.max(4 * len as u64).min(lane.bytes.widest);
         self.low |= lane.is_low();
     }
@@ -260,8 +267,8 @@ impl Credit {
         self.lanes.iter().any(|lane| lane.headers.promised == 0)
     }
 
-    /// Promises more, and emits the frames that say so.
-    pub(crate) fn top_up(&mut self, starved: &mut bool, mut emit: impl FnMut(Frame)) {
+    /// Promises more, and emits the frames that say so. The application has `taken` this many messages in all.
+    pub(crate) fn top_up(&mut self, taken: u64, starved: &mut bool, mut emit: impl FnMut(Frame)) {
         for (index, name) in Lane::ALL.into_iter().enumerate().take(self.lanes.len()) {
             if !self.lanes[index].is_low() {
                 continue;
@@ -272,8 +279,16 @@ impl Credit {
                 (share - lane.share(), bytes_taken - lane.bytes_taken());
             lane.bytes.limit = self.receive_budget.saturating_sub(bytes_of_others).max(FLOOR_BYTES);
 
+            // Short payloads are offered only while the budget is full, and cost many times more that way. A sender that
+            // could go on offering would keep it full, so an application that is catching up is sent few.
+            if lane.has_short_offers && lane.taken != taken {
+                lane.headers.target = lane.headers.floor;
+            }
             let Account { budget, headers, bytes } = &*lane.held.account;
             let headers = lane.headers.top_up(headers.get(), budget.room(share), budget, starved);
+            if headers > 0 {
+                (lane.has_short_offers, lane.taken) = (false, taken);
+            }
             let room = budget.room(others + lane.share());
             let bytes = lane.bytes.top_up(bytes.get(), room, budget, starved);
 

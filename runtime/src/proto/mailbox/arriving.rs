@@ -23,21 +23,25 @@ impl Mailbox {
         peers: &mut Peers,
     ) -> Result<Option<&'a [u8]>> {
         let connection = &mut peers.connections[source];
-        let most = if self.tentative.is_empty() { connection.messages_allowed() } else { 0 };
+        let mut most = if self.tentative.is_empty() { connection.messages_allowed() } else { 0 };
         let (matcher, mut total) = (&mut self.matcher, 0);
         let mut unawaited_tag = None;
-        let next = || {
-            // Copying a fixed length is faster, so the last few of a read go the long way.
-            let (header, tiny, len) = Header::decode_tiny(bytes)?;
-            let waits = unawaited_tag == Some(header.tag)
-                || matcher.first_receive(label(source, &header)).is_none();
-            waits.then(|| {
-                unawaited_tag = Some(header.tag);
-                (total, bytes) = (total + header.len, &bytes[len..]);
-                (matcher.next_order(), header, tiny)
-            })
-        };
-        let count = self.in_order.push_tiny(source, std::iter::from_fn(next).take(most as usize));
+        let count = self.in_order.push_tiny(
+            source,
+            #[inline(always)]
+            || {
+                most = most.checked_sub(1)?;
+                // Copying a fixed length is faster, so the last few of a read go the long way.
+                let (header, tiny, len) = Header::decode_tiny(bytes)?;
+                let waits = unawaited_tag == Some(header.tag)
+                    || matcher.first_receive(label(source, &header)).is_none();
+                waits.then(|| {
+                    unawaited_tag = Some(header.tag);
+                    (total, bytes) = (total + header.len, &bytes[len..]);
+                    (matcher.next_order(), header, tiny)
+                })
+            },
+        );
         if count == 0 {
             return Ok(None);
         }
@@ -165,7 +169,11 @@ impl Mailbox {
                 connection.arrivals.skip_prefetch(message.seq);
             }
         }
-        connection.arrivals.credit.top_up(&mut starved, |credit| connection.output.emit(credit));
+        let taken = connection.arrivals.tally.taken;
+        connection
+            .arrivals
+            .credit
+            .top_up(taken, &mut starved, |credit| connection.output.emit(credit));
         if starved && self.starved.replace(source).is_none() {
             tracing::trace!(
                 peer = connection.parameters.name,

@@ -20,6 +20,10 @@ impl Mailbox {
             && self.matcher.first_message(pattern).is_none()
     }
 
+    pub(in crate::proto) fn waiting_in_order(&self, source: ConnectionId) -> usize {
+        self.in_order.len_of(source)
+    }
+
     /// Whether the receive that would get a message has memory of its own for it.
     #[inline]
     pub(in crate::proto) fn has_room_for(&self, source: ConnectionId, header: &Header) -> bool {

@@ -78,6 +78,10 @@ impl InOrder {
         self.len == 0
     }
 
+    pub(super) fn len_of(&self, source: ConnectionId) -> usize {
+        self.queues.get(source.index()).map_or(0, |(queue, _)| queue.messages.len())
+    }
+
     /// Whether a message may wait here: the user's own, with nothing to tell its sender.
     #[inline(always)]
     pub(super) fn takes(header: &Header) -> bool {
@@ -115,22 +119,29 @@ impl InOrder {
         self.len += 1;
     }
 
-    /// Adds tiny messages, each with its order, and returns their number.
+    /// Adds tiny messages, each with its order, until `next` has none. Returns their number.
     #[inline(always)]
     pub(super) fn push_tiny<'a>(
         &mut self,
         source: ConnectionId,
-        run: impl Iterator<Item = (u64, Header, &'a [u8; TINY])>,
+        mut next: impl FnMut() -> Option<(u64, Header, &'a [u8; TINY])>,
     ) -> u64 {
-        let (mut run, before) = (run.peekable(), self.len);
-        while let Some(&(order, ..)) = run.peek() {
+        let (mut message, before) = (next(), self.len);
+        while let Some((order, ..)) = message {
             self.prepare(source, order);
             let messages = &mut self.queues[source.index()].0.messages;
             messages.reserve(1);
             let had = messages.len();
-            for (order, header, tiny) in run.by_ref().take(messages.capacity() - had) {
-                messages.push_back(ShortMessage::new(source, order, header, Tiny(*tiny)));
-            }
+            let mut room = messages.capacity() - had;
+            messages.extend(std::iter::from_fn(
+                #[inline(always)]
+                || {
+                    room = room.checked_sub(1)?;
+                    let (order, header, tiny) = message?;
+                    message = next();
+                    Some(ShortMessage::new(source, order, header, Tiny(*tiny)))
+                },
+            ));
             self.len += messages.len() - had;
         }
         (self.len - before) as u64
@@ -184,32 +195,30 @@ impl InOrder {
         }
     }
 
-    /// Takes the [`first`](Self::first) message if it `is_wanted`.
+    /// Takes the [`first`](Self::first) message if it `is_wanted`, and returns its order.
     #[inline(always)]
     pub(super) fn pop_if(
         &mut self,
         source: Option<ConnectionId>,
         is_wanted: impl FnOnce(&ShortMessage) -> bool,
         to: &mut Delivery,
-    ) -> Option<ShortMessage> {
+    ) -> Option<u64> {
         let index = self.sender(source)?;
         let (queue, _) = self.queues.get_mut(index)?;
-        let message = *queue.messages.front()?;
-        if !is_wanted(&message) {
-            return None;
-        }
-        queue.messages.pop_front();
-        self.len -= 1;
+        let message = queue.messages.front().filter(|it| is_wanted(it))?;
+        let order = message.order;
         to.header = Header { tag: message.tag, len: message.len as usize, ..Header::default() };
         to.source = message.source;
         match message.len as usize {
-            ..=TINY => *to.payload.tiny_mut() = message.tiny,
+            ..=TINY => to.payload.tiny_mut().0.copy_from_slice(&message.tiny.0),
             _ => queue.deliver_buffer(to),
         }
+        queue.messages.pop_front();
+        self.len -= 1;
         if queue.messages.is_empty() && queue.messages.capacity() > KEPT_CAPACITY {
             give_up_room(queue, &mut self.spare);
         }
-        Some(message)
+        Some(order)
     }
 }
 
@@ -240,8 +249,8 @@ mod tests {
                 let from = Some(sender(((order + step) % 8) as usize)).filter(|it| it.index() < 5);
                 let due =
                     waiting.iter().position(|&(_, source)| from.is_none_or(|it| it == source));
-                let found = queues.pop_if(from, |_| true, &mut Delivery::default());
-                let found = found.map(|it| (it.order, it.source));
+                let to = &mut Delivery::default();
+                let found = queues.pop_if(from, |_| true, to).map(|order| (order, to.source));
                 assert_eq!(found, due.map(|it| waiting.remove(it)));
             }
         }

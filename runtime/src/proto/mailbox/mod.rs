@@ -103,14 +103,14 @@ impl Mailbox {
                     .first_message(pattern)
                     .is_none_or(|id| matcher.messages[id].order > first.order)
         };
-        let first = self.in_order.pop_if(pattern.source, is_next, to)?;
-        let connection = &mut peers.connections[first.source];
+        self.in_order.pop_if(pattern.source, is_next, to)?;
+        let connection = &mut peers.connections[to.source];
         let arrivals = &mut connection.arrivals;
-        arrivals.credit.in_order().remove_message(buffer_len(first.len as usize));
+        arrivals.credit.in_order().remove_message(buffer_len(to.header.len));
         arrivals.tally.present -= 1;
         arrivals.tally.taken += 1;
         if self.is_credit_awaited(connection) {
-            self.credit_returned(first.source, peers);
+            self.credit_returned(to.source, peers);
         }
         Some(())
     }
@@ -260,7 +260,7 @@ impl Mailbox {
     fn index_first(&mut self, source: ConnectionId, peers: &mut Peers) -> MessageId {
         let mut delivery = Delivery::default();
         let first = self.in_order.pop_if(Some(source), |_| true, &mut delivery);
-        let order = first.expect("it has a message").order;
+        let order = first.expect("it has a message");
         let Delivery { header, payload, .. } = delivery;
         let credit = &mut peers.connections[source].arrivals.credit;
         let hold = Some(credit.in_order().split_message(buffer_len(header.len)));

@@ -90,8 +90,9 @@ impl World {
     pub fn send(&mut self, end: usize, header: Header, payload: Bytes) -> Result<Option<OpId>> {
         let header = Header { len: payload.len(), ..header };
         self.network.call(end, |connection, op, events| {
-            if connection.send_at_once(header) {
-                connection.output.outbox.extend(&payload);
+            if connection.may_send_at_once(header) {
+                connection.on_sent_at_once(header);
+                connection.output.emit_copy(header, &payload);
                 return Ok(None);
             }
             let parts = [payload.slice(..header.len / 3), payload.slice(header.len / 3..)];
