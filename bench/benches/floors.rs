@@ -9,13 +9,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 type Floor = fn() -> Result<f64>;
 
-const FLOORS: [(&str, Floor); 7] = [
+const FLOORS: [(&str, Floor); 8] = [
     ("ring_8", || ring(8)),
     ("ring_256", || ring(256)),
     ("ring_4k", || ring(4096)),
@@ -23,6 +23,7 @@ const FLOORS: [(&str, Floor); 7] = [
     ("eventfd", eventfds),
     ("tcp_sleep", || tcp(true)),
     ("tcp_spin", || tcp(false)),
+    ("tcp_1m", || tcp_long(1 << 20)),
 ];
 
 /// Runs `side` on two threads, as side 0 and side 1, and returns the microseconds for half a trip.
@@ -129,6 +130,33 @@ fn tcp(sleeps: bool) -> Result<f64> {
             sleep.iter().try_for_each(|sleep| sleep())?;
             while let Err(error) = socket.read_exact(&mut [0; 8]) {
                 ensure!(error.kind() == ErrorKind::WouldBlock, error);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Each side sends from one filled buffer and receives into another, and spins.
+fn tcp_long(len: usize) -> Result<f64> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let sockets = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
+    ping_pong(1000, |side, trips| {
+        let (mut socket, sent, mut received) = (&sockets[side], vec![7; len], vec![7; len]);
+        socket.set_nodelay(true)?;
+        socket.set_nonblocking(true)?;
+        for direction in (0..trips).flat_map(|_| 0..2) {
+            let mut done = 0;
+            while done < len {
+                let sends = direction == side;
+                match if sends {
+                    socket.write(&sent[done..])
+                } else {
+                    socket.read(&mut received[done..])
+                } {
+                    Ok(0) => bail!("the other side has ended"),
+                    Ok(count) => done += count,
+                    Err(error) => ensure!(error.kind() == ErrorKind::WouldBlock, error),
+                }
             }
         }
         Ok(())

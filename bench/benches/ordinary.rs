@@ -35,7 +35,9 @@ struct Case {
     name: &'static str,
     payload: Payload,
     threads: bool,
+    /// Whether the sender and the receiver are spawned tasks.
     spawned: bool,
+    receiver_spawned: bool,
     peers: usize,
 }
 
@@ -53,13 +55,16 @@ async fn answer(peer: Endpoint, filter: Filter) {
     }
 }
 
-async fn serve() -> Result<()> {
+async fn serve(spawned: bool) -> Result<()> {
     let listener = tagwire::worker()?.listen("127.0.0.1:0").await?;
     println!("{}", listener.local_addr());
     loop {
         let peer = listener.accept().await?;
-        for filter in [Tag(0).masked(!3), PING.into()] {
-            tokio::spawn(answer(peer.clone(), filter));
+        tokio::spawn(answer(peer.clone(), PING.into()));
+        let receiver = answer(peer, Tag(0).masked(!3));
+        match spawned {
+            true => drop(tokio::spawn(receiver)),
+            false => receiver.await,
         }
     }
 }
@@ -67,10 +72,13 @@ async fn serve() -> Result<()> {
 struct Server(Child, SocketAddr);
 
 impl Server {
-    fn start(threads: bool) -> Result<Self> {
-        let role = if threads { "--serve-threads" } else { "--serve" };
-        let mut child =
-            Command::new(std::env::current_exe()?).arg(role).stdout(Stdio::piped()).spawn()?;
+    fn start(case: Case) -> Result<Self> {
+        let flags =
+            [("--serve", true), ("--threads", case.threads), ("--spawned", case.receiver_spawned)];
+        let mut child = Command::new(std::env::current_exe()?)
+            .args(flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)))
+            .stdout(Stdio::piped())
+            .spawn()?;
         let mut line = String::new();
         BufReader::new(child.stdout.take().ok_or("no output")?).read_line(&mut line)?;
         Ok(Self(child, line.trim().parse()?))
@@ -184,8 +192,9 @@ fn two_workers(size: usize) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
-    if let Some(role) = std::env::args().find(|word| word.starts_with("--serve")) {
-        return runtime(role == "--serve-threads")?.block_on(serve());
+    let has = |flag: &str| std::env::args().any(|word| word == flag);
+    if has("--serve") {
+        return runtime(has("--threads"))?.block_on(serve(has("--spawned")));
     }
     let pick = std::env::args().skip(1).find(|word| word != "--bench").unwrap_or_default();
     let best = Case {
@@ -193,6 +202,7 @@ fn main() -> Result<()> {
         payload: Payload::Pooled,
         threads: false,
         spawned: true,
+        receiver_spawned: true,
         peers: 1,
     };
     println!("{:<30}{:>12}{:>14}{:>14}", "", "8 B, M/s", "4 KiB, Gb/s", "1 MiB, Gb/s");
@@ -201,13 +211,19 @@ fn main() -> Result<()> {
         Case { name: "in the main future", spawned: false, ..best },
         Case { name: "a new Vec for each message", payload: Payload::Fresh, ..best },
         Case { name: "multi-thread scheduler", threads: true, ..best },
-        Case { name: "multi-thread, main future", threads: true, spawned: false, ..best },
+        Case { name: "multi-thread, main sends", threads: true, spawned: false, ..best },
+        Case {
+            name: "multi-thread, main receives",
+            threads: true,
+            receiver_spawned: false,
+            ..best
+        },
         Case { name: "100 busy peers", peers: 100, ..best },
     ] {
         if !case.name.contains(&pick) {
             continue;
         }
-        let server = Server::start(case.threads)?;
+        let server = Server::start(case)?;
         let measure = |size: usize| runtime(case.threads)?.block_on(rate(server.1, case, size));
         let gbit = |size: usize| measure(size).map(|rate| rate * size as f64 * 8e-9);
         println!(
@@ -224,7 +240,7 @@ fn main() -> Result<()> {
         println!("{name:<30}{:>11.2}x{:>13.2}x{:>13.2}x", ratios[0], ratios[1], ratios[2]);
     }
     if "behind 1 GiB".contains(&pick) {
-        let server = Server::start(false)?;
+        let server = Server::start(best)?;
         runtime(false)?.block_on(behind_a_large_message(server.1))?;
     }
     Ok(())

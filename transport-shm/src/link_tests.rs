@@ -303,6 +303,24 @@ mod widths {
     }
 
     #[test]
+    fn a_burst_that_is_long_past_does_not_keep_a_ring_wide() {
+        let pair = &mut LinkPair::new(false);
+        while flood(pair, 2 * RING) <= RING {}
+        flood(pair, WIDE_RING);
+        std::thread::sleep(2 * CALM_AFTER);
+        assert!(flood(pair, 2 * RING) < RING);
+    }
+
+    #[test]
+    fn a_gap_of_a_whole_lap_is_an_error() {
+        let mut pair = LinkPair::new(false);
+        pair.memory.at(CONTROL).store(3 << 24, Relaxed);
+        assert!(
+            matches!(pair.read(RING), Poll::Ready(Err(it)) if it.kind() == ErrorKind::Protocol)
+        );
+    }
+
+    #[test]
     fn an_older_reader_gets_no_extended_record() {
         let pair = &mut LinkPair::new(false);
         pair.memory.at(EXTENDED).store(0, Relaxed);

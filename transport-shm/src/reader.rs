@@ -152,7 +152,8 @@ impl RingReader {
     #[inline(never)]
     fn publish(&mut self, doorbell: &mut Doorbell) {
         self.ring.publish();
-        if self.ring.take_news() | (std::mem::take(&mut self.borrowed) > 0) {
+        let (has_news, borrowed) = (self.ring.take_news(), std::mem::take(&mut self.borrowed));
+        if has_news || borrowed > 0 {
             self.announce(doorbell);
         }
     }

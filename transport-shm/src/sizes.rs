@@ -10,7 +10,7 @@ pub(crate) const WIDE_RING: usize = 2 << 20;
 pub(crate) const WIDE_RINGS: usize = 16;
 /// A writer offers one after this many laps in which it found its ring mostly full.
 pub(crate) const CROWDED_LAPS: u32 = 16;
-/// It leaves that when a lap takes longer than this.
+/// It leaves that when its laps take longer than this.
 pub(crate) const CALM_AFTER: Duration = Duration::from_secs(1);
 /// The ring for loans that the reader could not copy. No loans are made after the first such
 /// failure, so it is used once at most.

@@ -4,7 +4,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use tagwire_runtime::Result;
+use tagwire_runtime::{Error, ErrorKind, Result};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::doorbell::Doorbell;
@@ -24,10 +24,18 @@ fn logged<T>(outcome: Result<T>) -> Option<T> {
     outcome.inspect_err(|error| tracing::debug!(%error, "a ring stays narrow")).ok()
 }
 
+fn permit() -> Option<SemaphorePermit<'static>> {
+    logged(QUOTA.try_acquire().map_err(|_| exhausted("the process has all its wide rings in use")))
+}
+
+fn exhausted(text: &'static str) -> Error {
+    Error::new(ErrorKind::Exhausted, text)
+}
+
 impl WideMemory {
     /// Makes it, and sends it to the peer.
     pub(crate) fn offer(doorbell: &mut Doorbell) -> Option<Self> {
-        let _permit = QUOTA.try_acquire().ok()?;
+        let _permit = permit()?;
         let file = logged(memory::create(WIDE_RING))?;
         let memory = logged(SharedMemory::map(file.as_fd(), WIDE_RING))?;
         logged(doorbell.send_file(file.as_fd()))?;
@@ -36,8 +44,9 @@ impl WideMemory {
 
     /// Maps what the peer has sent.
     pub(crate) fn accept(doorbell: &mut Doorbell) -> Option<Self> {
-        let file = doorbell.take_file()?;
-        let _permit = QUOTA.try_acquire().ok()?;
+        let file =
+            logged(doorbell.take_file().ok_or_else(|| exhausted("its descriptor was lost")))?;
+        let _permit = permit()?;
         let memory = logged(SharedMemory::map(file.as_fd(), WIDE_RING))?;
         Self { memory, file: Some(file), _permit }.commit()
     }

@@ -15,6 +15,8 @@ use crate::ring::{Consumer, Producer, Signal, corruption};
 use crate::sizes::{CALM_AFTER, CROWDED_LAPS, WIDE_RING};
 use crate::wide::WideMemory;
 
+const MOST_LAPS_NEEDED: u32 = 4096;
+
 enum State {
     Narrow,
     /// The reader has answered once it has passed the record at this position.
@@ -31,18 +33,20 @@ enum State {
 pub(crate) struct WriterWidth {
     words: WideWords,
     state: State,
+    /// The crowded laps before an offer. They double with each that comes to nothing.
+    laps_needed: u32,
 }
 
 impl WriterWidth {
     pub(crate) fn new(words: WideWords) -> Self {
-        Self { words, state: State::Narrow }
+        Self { words, state: State::Narrow, laps_needed: CROWDED_LAPS }
     }
 
     /// Whether [`adapt`](Self::adapt) has anything to consider, before a write that `has_bytes` or not.
     #[inline(always)]
     pub(crate) fn is_due(&self, ring: &Producer, has_bytes: bool) -> bool {
         match self.state {
-            State::Narrow => ring.crowded_laps >= CROWDED_LAPS,
+            State::Narrow => ring.crowded_laps >= self.laps_needed,
             State::Offered(..) => true,
             State::Wide { .. } => has_bytes,
         }
@@ -53,9 +57,10 @@ impl WriterWidth {
     #[inline(never)]
     pub(crate) fn adapt(&mut self, ring: &mut Producer, doorbell: &mut Doorbell) -> Result<bool> {
         if let State::Wide { position, at, .. } = &mut self.state {
-            if at.elapsed() < CALM_AFTER {
+            let laps_due = at.elapsed().div_duration_f64(CALM_AFTER);
+            if laps_due < 1.0 {
                 return Ok(false);
-            } else if ring.position() - *position >= WIDE_RING as u64 {
+            } else if (ring.position() - *position) as f64 >= laps_due * WIDE_RING as f64 {
                 (*position, *at) = (ring.position(), Instant::now());
                 return Ok(false);
             }
@@ -68,6 +73,7 @@ impl WriterWidth {
         ring.crowded_laps = 0;
         match std::mem::replace(&mut self.state, State::Narrow) {
             State::Narrow => {
+                self.laps_needed = self.laps_needed.saturating_mul(2).min(MOST_LAPS_NEEDED);
                 let offer = ring.is_extended().then(|| WideMemory::offer(doorbell)).flatten();
                 let Some(memory) = offer else { return Ok(false) };
                 self.state = State::Offered(memory, ring.signal(Signal::Offer));
@@ -75,6 +81,7 @@ impl WriterWidth {
             State::Offered(memory, _) => {
                 let accepted = Some(memory).filter(|_| self.words.accepted.load(Relaxed) != 0);
                 let Some(memory) = accepted.and_then(WideMemory::commit) else { return Ok(false) };
+                self.laps_needed = CROWDED_LAPS;
                 ring.signal(Signal::Move);
                 let narrow =
                     std::mem::replace(ring, Producer::new(self.words.ring(&memory.memory)));
@@ -110,24 +117,26 @@ impl ReaderWidth {
         ring: &mut Consumer,
         doorbell: &mut Doorbell,
     ) -> Result<()> {
-        let next = match (signal, &self.memory, self.narrow.is_some()) {
-            (Signal::Offer, _, false) => {
+        ring.advance(1);
+        match (signal, &self.memory, self.narrow.take()) {
+            (Signal::Offer, _, None) => {
+                // An earlier offer may have come to nothing, and its permit is needed now.
+                self.memory = None;
                 self.memory = WideMemory::accept(doorbell);
                 self.words.consumed.store(0, Relaxed);
                 self.words.accepted.store(self.memory.is_some().into(), Relaxed);
-                None
+                ring.publish();
             }
-            (Signal::Move, Some(wide), false) => Some(Consumer::new(self.words.ring(&wide.memory))),
-            (Signal::Move, _, true) => {
-                self.memory = None;
-                self.narrow.take()
+            (Signal::Move, Some(wide), None) => {
+                ring.publish();
+                let wide = Consumer::new(self.words.ring(&wide.memory));
+                self.narrow = Some(std::mem::replace(ring, wide));
+            }
+            (Signal::Move, _, Some(narrow)) => {
+                ring.publish();
+                (*ring, self.memory) = (narrow, None);
             }
             _ => return Err(corruption("a change of ring out of turn")),
-        };
-        ring.advance(1);
-        ring.publish();
-        if let Some(next) = next {
-            self.narrow = Some(std::mem::replace(ring, next)).filter(|_| self.memory.is_some());
         }
         Ok(())
     }

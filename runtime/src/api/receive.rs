@@ -234,6 +234,7 @@ fn poll_recv<S: Scope>(
     receiver: &mut Option<Receiver<S>>,
     cx: &mut Context<'_>,
 ) -> Poll<Result<Message>> {
+    // It has not looked if the task is due to be charged.
     let has_looked = receiver.is_none() && !Debt::now().is_due();
     let receiver = receiver.get_or_insert_with(|| Receiver::new(scope, Space::USER, filter));
     if has_looked { receiver.poll_in_turn(cx) } else { receiver.poll(cx) }

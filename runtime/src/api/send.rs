@@ -103,10 +103,10 @@ impl Endpoint {
                 if matches!(stage, Stage::Unsent)
                     && let Some(debt) = self.send_at_once(tag, payload)
                 {
+                    stage = Stage::Admitted;
                     if !debt.is_due() {
                         return Poll::Ready(Ok(()));
                     }
-                    stage = Stage::Admitted;
                 }
                 self.poll_send_copy(tag, payload, &mut stage, cx)
             },

@@ -57,19 +57,26 @@ pub(super) enum Due {
     More,
 }
 
+/// A turn that is being put off.
+#[derive(Clone, Copy)]
+struct Delay {
+    began: Instant,
+    /// When the future last did the turn's work.
+    served: Instant,
+}
+
 pub(super) struct Backoff {
     operations: u32,
     stand_ins: u32,
     /// When the future last showed operations, unless it has paused since.
-    beat: Option<Instant>,
-    /// When the turn was first put off, and when the future last stood in.
-    delay: Option<(Instant, Instant)>,
+    busy_at: Option<Instant>,
+    delay: Option<Delay>,
 }
 
 impl Backoff {
     pub(super) fn new(pulse: &Pulse) -> Self {
         pulse.is_watched.store(true, Relaxed);
-        Self { operations: 0, stand_ins: 0, beat: None, delay: None }
+        Self { operations: 0, stand_ins: 0, busy_at: None, delay: None }
     }
 
     pub(super) fn puts_turn_off(
@@ -84,21 +91,21 @@ impl Backoff {
         };
         let operations = news(&pulse.operations, &mut self.operations);
         let has_stood_in = news(&pulse.stand_ins, &mut self.stand_ins) > 0;
-        if self.beat.is_none() && operations < BUSY_FROM {
+        if self.busy_at.is_none() && operations < BUSY_FROM {
             return false;
         }
         let now = now();
         if operations >= BUSY_FROM || operations > 0 && self.delay.is_some() {
-            self.beat = Some(now);
+            self.busy_at = Some(now);
         }
-        self.beat.take_if(|beat| now - *beat >= QUIET_BEHIND);
+        self.busy_at.take_if(|at| now - *at >= QUIET_BEHIND);
         let quiet = if due == Due::OneLinkAhead { QUIET_BEHIND } else { QUIET };
-        let (began, served) = self.delay.unwrap_or((now, now));
+        let Delay { began, served } = self.delay.unwrap_or(Delay { began: now, served: now });
         let served = if has_stood_in && due != Due::More { now } else { served };
-        let waits = self.beat.is_some_and(|beat| now - beat < quiet)
+        let waits = self.busy_at.is_some_and(|at| now - at < quiet)
             && now - served < LONGEST
             && now - began < LONGEST_STOOD_IN;
-        self.delay = waits.then_some((began, served));
+        self.delay = waits.then_some(Delay { began, served });
         waits
     }
 }

@@ -48,8 +48,10 @@ impl ReadyList {
         self.timer_fired.load(Acquire) && self.timer_fired.swap(false, AcqRel)
     }
 
-    pub(super) fn has_timer(&self) -> bool {
-        self.timer_fired.load(Acquire)
+    /// Whether the next turn has the timer to serve, or a task to wake.
+    pub(super) fn has_other_work(&self) -> bool {
+        let followers = self.followers.lock().unwrap_or_else(PoisonError::into_inner);
+        self.timer_fired.load(Acquire) || followers.as_ref().is_some_and(|it| !it.is_empty())
     }
 
     fn push(&self, link: Arc<LinkSignal>) {

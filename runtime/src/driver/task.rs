@@ -54,7 +54,7 @@ pub(crate) fn start(
             due: VecDeque::new(),
             timer,
             backoff,
-            is_ahead: false,
+            ahead: None,
         };
         // The driver bounds its own work. Under tokio's budget, the links that came last in a turn
         // would find their descriptors unready.
@@ -73,8 +73,8 @@ struct Driver {
     timer: Option<(Pin<Box<Sleep>>, Duration)>,
     /// `None` unless the runtime has several threads.
     backoff: Option<Backoff>,
-    /// Whether the link of the last pass has read far ahead of the application.
-    is_ahead: bool,
+    /// The link of the last pass, if it has read far ahead of the application.
+    ahead: Option<ConnectionId>,
 }
 
 impl Driver {
@@ -90,10 +90,11 @@ impl Driver {
     fn turn_among_threads(&mut self, cx: &Context<'_>) -> Poll<bool> {
         let Some(backoff) = &mut self.backoff else { return self.turn(cx) };
         self.list.take_links(&mut self.due);
-        let due = match (self.due.len() == 1 && !self.list.has_timer(), self.is_ahead) {
-            (true, false) => Due::OneLink,
-            (true, true) => Due::OneLinkAhead,
-            (false, _) => Due::More,
+        let due = match self.due.front() {
+            Some(_) if self.due.len() > 1 || self.list.has_other_work() => Due::More,
+            Some(link) if self.ahead == Some(link.id) => Due::OneLinkAhead,
+            Some(_) => Due::OneLink,
+            None => Due::More,
         };
         if backoff.puts_turn_off(&self.shared.pulse, due, std::time::Instant::now) {
             // The busy future may be waiting for this core.
@@ -150,7 +151,7 @@ impl Driver {
             || Next::End(Some(Error::new(ErrorKind::Io, "the endpoint's driver panicked")));
         let pass = |core: &mut Locked| {
             let next = core.pass(id);
-            self.is_ahead = self.backoff.is_some() && core.is_ahead(id);
+            self.ahead = (self.backoff.is_some() && core.is_ahead(id)).then_some(id);
             next
         };
         contain(|| self.shared.with_settling(pass)).unwrap_or_else(panicked)

@@ -14,7 +14,7 @@ mod layout;
 mod link;
 #[path = "../../src/reader.rs"]
 mod reader;
-#[path = "../../src/ring.rs"]
+#[path = "../../src/ring/mod.rs"]
 mod ring;
 #[path = "../../src/width.rs"]
 mod width;

@@ -84,10 +84,10 @@ struct LaneCredit {
     /// What the sender was last told.
     full: bool,
     blocked: bool,
-    /// Whether a short payload has been offered since headers were last granted, and how many messages the application
-    /// had taken by then.
+    /// Whether a short payload has been offered since headers were last granted, and whether the budget has had room
+    /// to fetch one.
     has_short_offers: bool,
-    taken: u64,
+    has_prefetched: bool,
 }
 
 impl LaneCredit {
@@ -100,7 +100,7 @@ impl LaneCredit {
             full: false,
             blocked: false,
             has_short_offers: false,
-            taken: 0,
+            has_prefetched: false,
         }
     }
 
@@ -256,6 +256,11 @@ impl Credit {
         self.low |= lane.is_low();
     }
 
+    /// Takes note that a payload is fetched before it is matched.
+    pub(crate) fn on_prefetch(&mut self, space: Space) {
+        self.lane(space).into_iter().for_each(|lane| lane.has_prefetched = true);
+    }
+
     /// Whether the sender may be waiting for `top_up`.
     #[inline(always)]
     pub(crate) fn is_low(&self) -> bool {
@@ -267,8 +272,8 @@ impl Credit {
         self.lanes.iter().any(|lane| lane.headers.promised == 0)
     }
 
-    /// Promises more, and emits the frames that say so. The application has `taken` this many messages in all.
-    pub(crate) fn top_up(&mut self, taken: u64, starved: &mut bool, mut emit: impl FnMut(Frame)) {
+    /// Promises more, and emits the frames that say so.
+    pub(crate) fn top_up(&mut self, starved: &mut bool, mut emit: impl FnMut(Frame)) {
         for (index, name) in Lane::ALL.into_iter().enumerate().take(self.lanes.len()) {
             if !self.lanes[index].is_low() {
                 continue;
@@ -280,14 +285,14 @@ impl Credit {
             lane.bytes.limit = self.receive_budget.saturating_sub(bytes_of_others).max(FLOOR_BYTES);
 
             // Short payloads are offered only while the budget is full, and cost many times more that way. A sender that
-            // could go on offering would keep it full, so an application that is catching up is sent few.
-            if lane.has_short_offers && lane.taken != taken {
+            // could go on offering would keep it full, so it gets few headers while the application is making room.
+            if lane.has_short_offers && lane.has_prefetched {
                 lane.headers.target = lane.headers.floor;
             }
             let Account { budget, headers, bytes } = &*lane.held.account;
             let headers = lane.headers.top_up(headers.get(), budget.room(share), budget, starved);
             if headers > 0 {
-                (lane.has_short_offers, lane.taken) = (false, taken);
+                (lane.has_short_offers, lane.has_prefetched) = (false, false);
             }
             let room = budget.room(others + lane.share());
             let bytes = lane.bytes.top_up(bytes.get(), room, budget, starved);

@@ -9,7 +9,7 @@ fn flood(credit: &mut Credit, space: Space) -> Vec<Hold> {
         allowance.spend(protocol, 0);
         credit.spend(space, 0).unwrap();
         holds.push(credit.hold(space, 0));
-        credit.top_up(0, &mut false, |frame| {
+        credit.top_up(&mut false, |frame| {
             let Frame::LaneCredit { headers, bytes, full, blocked, .. } = frame else { panic!() };
             allowance.on_credit(headers, bytes, full);
             allowance.is_blocked = blocked;
@@ -67,13 +67,16 @@ fn each_lane_has_headers_of_its_own() {
 
 #[test]
 fn a_sender_of_short_offers_gets_few_headers_while_the_application_catches_up() {
-    let widest_grant = |len: usize, takes: bool| {
+    let widest_grant = |len: usize, makes_room: bool| {
         let mut credit = Credit::new(&Config::default(), true, Budget::new(1 << 30));
         let mut widest = 0;
-        for count in 0..10_000 {
+        for _ in 0..10_000 {
             credit.spend(Space::USER, 0).unwrap();
             credit.widen_for(Space::USER, len);
-            credit.top_up(if takes { count } else { 0 }, &mut false, |frame| {
+            if makes_room {
+                credit.on_prefetch(Space::USER);
+            }
+            credit.top_up(&mut false, |frame| {
                 let Frame::LaneCredit { headers, .. } = frame else { panic!() };
                 widest = widest.max(headers);
             });

@@ -164,16 +164,13 @@ impl Mailbox {
             if !connection.arrivals.credit.can_hold(message.header.len, &mut starved) {
                 break;
             }
+            connection.arrivals.credit.on_prefetch(message.header.space);
             // With no memory for it now, it is tried again when a receive matches it.
             if message.fetch(None, &self.pool, connection, &mut peers.events).is_err() {
                 connection.arrivals.skip_prefetch(message.seq);
             }
         }
-        let taken = connection.arrivals.tally.taken;
-        connection
-            .arrivals
-            .credit
-            .top_up(taken, &mut starved, |credit| connection.output.emit(credit));
+        connection.arrivals.credit.top_up(&mut starved, |credit| connection.output.emit(credit));
         if starved && self.starved.replace(source).is_none() {
             tracing::trace!(
                 peer = connection.parameters.name,
