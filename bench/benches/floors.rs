@@ -136,12 +136,15 @@ fn tcp(sleeps: bool) -> Result<f64> {
     })
 }
 
-/// Each side sends from one filled buffer and receives into another, and spins.
+/// Each side sends from one filled buffer and receives into another, and spins. Both start at a page, as the kernel's do.
 fn tcp_long(len: usize) -> Result<f64> {
+    const PAGE: usize = 4096;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let sockets = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
     ping_pong(1000, |side, trips| {
-        let (mut socket, sent, mut received) = (&sockets[side], vec![7; len], vec![7; len]);
+        let (mut socket, mut memory) = (&sockets[side], vec![7u8; 2 * len + PAGE]);
+        let start = memory.as_ptr().align_offset(PAGE);
+        let (sent, received) = memory[start..start + 2 * len].split_at_mut(len);
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
         for direction in (0..trips).flat_map(|_| 0..2) {

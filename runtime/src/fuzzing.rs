@@ -39,7 +39,7 @@ pub fn frames(input: &[u8]) {
         name: "peer".into(),
         eager_limit: 40,
         piece_len: 64,
-        needs_window: true,
+        has_deep_queues: true,
         placement: start & 1 == 1,
         max_message_len: 1 << 20,
         features: if start & 2 == 0 { Features::SUPPORTED } else { Features::default() },

@@ -105,7 +105,7 @@ pub(crate) async fn establish(
         name: format!("peer {peer}"),
         eager_limit: config.eager_limit().unwrap_or(eager_limit),
         piece_len,
-        needs_window: has_deep_queues,
+        has_deep_queues,
         placement,
         max_message_len: theirs.max_message_len,
         features,

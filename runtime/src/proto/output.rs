@@ -8,6 +8,10 @@ use crate::transport::{Completion, Gather, Outbox, Span, Work};
 use crate::wire::frame::{Frame, Header, Lane, Seq};
 use crate::{Counters, Error, Result};
 
+/// A payload of this length is kept this far from the start of a write to a socket.
+const PADDED_FROM: usize = 32 << 10;
+const PADDING: usize = 48;
+
 /// Numbers a connection's puts, gets and atomics in the order in which they began.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Serial(pub(super) u64);
@@ -56,10 +60,11 @@ pub(crate) struct Output {
     pub(crate) counters: Counters,
     in_flight: Slab<InFlight>,
     transmit_due: bool,
+    is_socket: bool,
 }
 
 impl Output {
-    pub(super) fn new(id: ConnectionId) -> Self {
+    pub(super) fn new(id: ConnectionId, is_socket: bool) -> Self {
         Self {
             id,
             outbox: Outbox::keeping_spans(),
@@ -67,6 +72,7 @@ impl Output {
             counters: Counters::default(),
             in_flight: Slab::new(),
             transmit_due: false,
+            is_socket,
         }
     }
 
@@ -77,6 +83,16 @@ impl Output {
     #[inline(always)]
     pub(super) fn emit(&mut self, frame: Frame) {
         frame.encode(self.outbox.tail());
+    }
+
+    /// Comes before the frame of a payload of `len` bytes. A long one starts at a page or 16 bytes into it, and the kernel
+    /// often starts a write at one. Behind a mere header, its copy would thus go 1 to 31 bytes further into a page than
+    /// it comes from, which on Zen 3 doubles the message's latency. A Pong is one byte that any peer ignores.
+    #[inline(always)]
+    pub(super) fn pad_for(&mut self, len: usize) {
+        if len >= PADDED_FROM && self.is_socket {
+            (self.outbox.len()..PADDING).for_each(|_| self.emit(Frame::Pong {}));
+        }
     }
 
     /// Emits a message with a copy of its payload.
@@ -177,5 +193,22 @@ impl Output {
     pub(super) fn clear(&mut self, events: &mut Events) {
         self.work = Vec::new();
         events.drop_later((std::mem::take(&mut self.outbox), std::mem::take(&mut self.in_flight)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_long_payload_at_the_start_of_a_write_to_a_socket_is_padded() {
+        let padding = |is_socket: bool, ahead: usize, len: usize| {
+            let mut output = Output::new(ConnectionId::default(), is_socket);
+            output.outbox.extend(&vec![0; ahead]);
+            output.pad_for(len);
+            output.outbox.len() - ahead
+        };
+        assert_eq!([0, 40, 100].map(|ahead| padding(true, ahead, 1 << 20)), [48, 8, 0]);
+        assert_eq!([padding(true, 0, 4096), padding(false, 0, 1 << 20)], [0, 0]);
     }
 }

@@ -93,7 +93,7 @@ impl Rig {
                 name: format!("peer {}", 1 - side),
                 eager_limit: 16 << 10,
                 piece_len: 64 << 10,
-                needs_window: false,
+                has_deep_queues: false,
                 placement: !is_stream_only,
                 max_message_len: 1 << 30,
                 features: Features::SUPPORTED,

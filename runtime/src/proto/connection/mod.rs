@@ -54,8 +54,8 @@ pub(crate) struct Parameters {
     pub(crate) name: String,
     pub(crate) eager_limit: usize,
     pub(crate) piece_len: usize,
-    /// Whether large payloads keep to a [`BulkWindow`].
-    pub(crate) needs_window: bool,
+    /// Whether the link is like a socket. Large payloads then keep to a [`BulkWindow`].
+    pub(crate) has_deep_queues: bool,
     pub(crate) placement: bool,
     /// The peer's limit.
     pub(crate) max_message_len: usize,
@@ -114,7 +114,7 @@ impl Connection {
                 parameters.name.clone(),
                 parameters.features.has(Features::LATE_REPLIES),
             ),
-            output: Output::new(id),
+            output: Output::new(id, parameters.has_deep_queues),
             reader: Reader::default(),
             arrivals: Arrivals::new(credit),
             responder: Responder::default(),
@@ -125,7 +125,7 @@ impl Connection {
                 parameters.features.has(Features::LANES),
             ),
             window: BulkWindow::new(
-                parameters.needs_window && parameters.features.has(Features::MARKS),
+                parameters.has_deep_queues && parameters.features.has(Features::MARKS),
             ),
             initiator: Initiator::default(),
             claims: Claims::default(),

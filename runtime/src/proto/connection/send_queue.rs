@@ -353,6 +353,7 @@ impl SendQueue {
             0
         } else {
             self.spend_on_eager(lane, header.len, output);
+            output.pad_for(header.len);
             header.encode_message(output.outbox.tail());
             if header.len < Outbox::COPY_BELOW {
                 output.counters.bytes_copied += header.len as u64;
@@ -377,6 +378,7 @@ impl SendQueue {
         let (piece, charge) = (payload.split_to(piece_len), *charge);
         let len = piece.len();
         self.streamed += len;
+        output.pad_for(len);
         output.emit(Frame::Data { seq: *seq, len });
         output.outbox.push(piece);
         if payload.is_empty() {

@@ -16,6 +16,7 @@ use crate::wire::frame::{Header, Space, TINY};
 
 /// An empty queue keeps room for this many messages.
 const KEPT_CAPACITY: usize = 8;
+const LONGEST_RUN: usize = 64;
 
 /// A message that a receive has taken.
 #[derive(Default)]
@@ -69,6 +70,8 @@ pub(super) struct InOrder {
     fronts: BinaryHeap<Reverse<(u64, usize)>>,
     /// The room of a long queue that has run empty, for the next that grows. Idle senders thus keep none.
     spare: Queue,
+    /// Tiny messages on their way to a queue. Adding them there one by one would take a call for each.
+    run: Vec<ShortMessage>,
     len: usize,
 }
 
@@ -100,7 +103,7 @@ impl InOrder {
             *is_listed && queue.messages.len() < queue.messages.capacity()
         };
         if !self.queues.get(source.index()).is_some_and(is_ready) {
-            self.prepare(source, order);
+            self.prepare(source, order, 1);
         }
         let (queue, _) = &mut self.queues[source.index()];
         let blank = ShortMessage::new(Default::default(), 0, Header::default(), Tiny([0; TINY]));
@@ -126,30 +129,28 @@ impl InOrder {
         source: ConnectionId,
         mut next: impl FnMut() -> Option<(u64, Header, &'a [u8; TINY])>,
     ) -> u64 {
-        let (mut message, before) = (next(), self.len);
-        while let Some((order, ..)) = message {
-            self.prepare(source, order);
-            let messages = &mut self.queues[source.index()].0.messages;
-            messages.reserve(1);
-            let had = messages.len();
-            let mut room = messages.capacity() - had;
-            messages.extend(std::iter::from_fn(
-                #[inline(always)]
-                || {
-                    room = room.checked_sub(1)?;
-                    let (order, header, tiny) = message?;
-                    message = next();
-                    Some(ShortMessage::new(source, order, header, Tiny(*tiny)))
-                },
-            ));
-            self.len += messages.len() - had;
+        let before = self.len;
+        loop {
+            self.run.clear();
+            while self.run.len() < LONGEST_RUN
+                && let Some((order, header, tiny)) = next()
+            {
+                self.run.push(ShortMessage::new(source, order, header, Tiny(*tiny)));
+            }
+            let Some(first) = self.run.first() else { break };
+            self.prepare(source, first.order, self.run.len());
+            self.queues[source.index()].0.messages.extend(&self.run);
+            self.len += self.run.len();
+            if self.run.len() < LONGEST_RUN {
+                break;
+            }
         }
         (self.len - before) as u64
     }
 
-    /// Lists a sender, and gives its queue the spare room if it has outgrown what it keeps.
+    /// Lists a sender, and gives its queue the spare room if `more` messages outgrow what it has.
     #[inline(never)]
-    fn prepare(&mut self, source: ConnectionId, order: u64) {
+    fn prepare(&mut self, source: ConnectionId, order: u64, more: usize) {
         if self.queues.len() <= source.index() {
             self.queues.resize_with(source.index() + 1, Default::default);
         }
@@ -157,7 +158,8 @@ impl InOrder {
         if !std::mem::replace(is_listed, true) {
             self.fronts.push(Reverse((order, source.index())));
         }
-        if (KEPT_CAPACITY..self.spare.messages.capacity()).contains(&queue.messages.len()) {
+        let (needed, has) = (queue.messages.len() + more, queue.messages.capacity());
+        if needed > has.max(KEPT_CAPACITY) && needed <= self.spare.messages.capacity() {
             self.spare.messages.append(&mut queue.messages);
             self.spare.buffers.append(&mut queue.buffers);
             std::mem::swap(queue, &mut self.spare);

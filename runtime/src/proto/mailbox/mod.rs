@@ -104,7 +104,8 @@ impl Mailbox {
                     .is_none_or(|id| matcher.messages[id].order > first.order)
         };
         self.in_order.pop_if(pattern.source, is_next, to)?;
-        let connection = &mut peers.connections[to.source];
+        // With a source that is known already, the connection is loaded beside the message and not after it.
+        let connection = &mut peers.connections[pattern.source.unwrap_or(to.source)];
         let arrivals = &mut connection.arrivals;
         arrivals.credit.in_order().remove_message(buffer_len(to.header.len));
         arrivals.tally.present -= 1;

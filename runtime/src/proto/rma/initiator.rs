@@ -166,6 +166,9 @@ impl Initiator {
         };
         let mut piece = Piece { serial, blocks: self.blocks.len(), bytes: 0, is_direct: false };
         let last = self.blocks.pop().expect("a piece has a block");
+        if let Action::Put(span) = &last.action {
+            output.pad_for(span.len());
+        }
         for block in &self.blocks {
             output.emit(Frame::Block { offset: block.place.offset, len: block.len() });
         }

@@ -96,6 +96,7 @@ impl Responder {
                 self.earlier_blocks -= earlier.len();
                 match regions.locate(&earlier, (place, len), Access::READ, output.id()) {
                     Ok(spans) => {
+                        output.pad_for(spans.len());
                         output.emit(Frame::Got { len: spans.len() });
                         return spans.into_spans().for_each(|span| output.outbox.push(span));
                     }

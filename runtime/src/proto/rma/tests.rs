@@ -15,7 +15,7 @@ const PLACE: Place = Place { region: RegionId(1), offset: 0 };
 #[test]
 fn a_refused_piece_fails_its_operation_and_withholds_the_rest() {
     let (mut initiator, mut events) = (Initiator::default(), Events::default());
-    let mut output = Output::new(ConnectionId::default());
+    let mut output = Output::new(ConnectionId::default(), false);
     let put = RmaRequest { place: PLACE, action: Action::Put(Bytes::from(vec![1; 30]).into()) };
     initiator.start(OpId::default(), Blocks::from_iter([put]), None, &mut output, &mut events);
     initiator.emit(10, true, &mut output);

@@ -58,7 +58,7 @@ impl Network {
                 name,
                 eager_limit: EAGER,
                 piece_len: 9000,
-                needs_window: true,
+                has_deep_queues: true,
                 placement,
                 max_message_len,
                 features,
