@@ -16,7 +16,7 @@ use crate::layout::Direction;
 use crate::memory::SharedMemory;
 use crate::process::PeerProcess;
 use crate::reader::{RingReader, peer_left};
-use crate::sizes::{BATCH, CLAIMS_UP_TO, EAGER_LIMIT, FRAME};
+use crate::sizes::{BATCH, CLAIMS_UP_TO, EAGER_LIMIT, FETCHES_UP_TO, FRAME};
 use crate::writer::RingWriter;
 
 /// What the two sides have agreed about cross-process copy.
@@ -46,6 +46,8 @@ pub(crate) struct RingLink {
     delivered: bool,
     /// Whether a single message has left since the last came, as in a ping-pong.
     takes_turns: bool,
+    /// The length of the last message that was taken where it lay.
+    last_len: usize,
 }
 
 impl RingLink {
@@ -65,6 +67,7 @@ impl RingLink {
             may_spin: false,
             delivered: false,
             takes_turns: false,
+            last_len: 0,
         }
     }
 
@@ -147,6 +150,11 @@ impl Link for RingLink {
     }
 
     fn peek(&mut self) -> Option<Peeked<'_>> {
+        // An answer is likely as long as the last. Its other lines then come beside the first, and not after it.
+        // With a longer one, this would take lines from the peer while it writes them.
+        if self.takes_turns && self.last_len <= FETCHES_UP_TO {
+            self.reader.fetch_next(self.last_len);
+        }
         self.reader.peek()
     }
 
@@ -156,6 +164,7 @@ impl Link for RingLink {
         if std::mem::take(&mut self.takes_turns) && count <= CLAIMS_UP_TO {
             self.writer.claim();
         }
+        self.last_len = count;
         self.reader.consume(count, &mut self.doorbell);
     }
 

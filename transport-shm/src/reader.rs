@@ -80,6 +80,11 @@ impl RingReader {
     }
 
     #[inline(always)]
+    pub(crate) fn fetch_next(&self, len: usize) {
+        self.ring.fetch_next(len);
+    }
+
+    #[inline(always)]
     pub(crate) fn consume(&mut self, count: usize, doorbell: &mut Doorbell) {
         self.ring.skip(count);
         if self.ring.is_due() {

@@ -40,3 +40,5 @@ pub(crate) const FRAME: usize = 256 << 10;
 pub(crate) const EAGER_LIMIT: usize = 1 << 20;
 /// The longest message whose answer is expected to fit one cache line.
 pub(crate) const CLAIMS_UP_TO: usize = 56;
+/// The longest message whose lines are all watched for.
+pub(crate) const FETCHES_UP_TO: usize = 504;

@@ -70,6 +70,14 @@ impl Consumer {
         self.first.left == 0 && self.ring.is_vacant(self.position, self.next_word())
     }
 
+    /// Starts to load the lines after the first of a record with `len` bytes.
+    #[inline(always)]
+    pub(crate) fn fetch_next(&self, len: usize) {
+        for ahead in (LINE as u64..footprint(len)).step_by(LINE) {
+            self.ring.memory.prefetch(self.ring.offset(self.position + ahead), false);
+        }
+    }
+
     /// The first record that is not used up.
     pub(crate) fn peek(&mut self) -> Result<Option<RingRecord>> {
         while self.first.left == 0 {
