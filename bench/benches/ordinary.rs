@@ -1,7 +1,7 @@
 //! What ordinary programs do, beside the best case, between two processes.
 //!
 //! The `TAGWIRE_*` variables choose the transport, and both processes run this file. An argument picks the
-//! rows that contain it.
+//! rows that contain it. In brackets is a row's ratio to the first, whose own ratio shows the noise.
 
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
@@ -19,8 +19,8 @@ const DATA: Tag = Tag(1);
 const MARK: Tag = Tag(2);
 /// Answered at once.
 const PING: Tag = Tag(4);
-const RUN: Duration = Duration::from_millis(400);
-const ROUNDS: usize = 5;
+const RUN: Duration = Duration::from_millis(300);
+const ROUNDS: usize = 7;
 
 #[derive(Clone, Copy)]
 enum Payload {
@@ -96,11 +96,11 @@ async fn ask(peer: &Endpoint, tag: Tag) -> Result<Message> {
     Ok(peer.recv(tag).await?)
 }
 
-/// One `send().await` after another for a while. Returns how many messages the peer took.
-async fn stream(peer: Endpoint, pooled: Bytes, payload: Payload) -> Result<u64> {
+/// One `send().await` after another for `time`. Returns how many messages the peer took.
+async fn stream(peer: Endpoint, pooled: Bytes, payload: Payload, time: Duration) -> Result<u64> {
     let batch = if pooled.len() > 4096 { 1 } else { 256 };
     let (start, mut sent) = (Instant::now(), 0u64);
-    while start.elapsed() < RUN {
+    while start.elapsed() < time {
         for _ in 0..batch {
             match payload {
                 Payload::Pooled => peer.send(DATA, pooled.clone()).await?,
@@ -112,7 +112,7 @@ async fn stream(peer: Endpoint, pooled: Bytes, payload: Payload) -> Result<u64> 
     ask(&peer, MARK).await.map(|_| sent)
 }
 
-/// The median of the messages a second.
+/// The messages a second, after a warm-up.
 async fn rate(server: SocketAddr, case: Case, size: usize) -> Result<f64> {
     let worker = tagwire::worker()?;
     let mut buffer = worker.alloc(size).await?;
@@ -122,17 +122,32 @@ async fn rate(server: SocketAddr, case: Case, size: usize) -> Result<f64> {
     for _ in 0..case.peers {
         peers.push(worker.connect(server).await?);
     }
-    let mut rates = Vec::new();
-    for _ in 0..ROUNDS {
+    let run = async |time: Duration| -> Result<f64> {
         let start = Instant::now();
-        let streams = peers.iter().map(|peer| stream(peer.clone(), pooled.clone(), case.payload));
+        let streams =
+            peers.iter().map(|peer| stream(peer.clone(), pooled.clone(), case.payload, time));
         let counts: Vec<Result<u64>> = match case.spawned {
             true => streams.collect::<JoinSet<_>>().join_all().await,
             false => futures::future::join_all(streams).await,
         };
-        rates.push(counts.into_iter().sum::<Result<u64>>()? as f64 / start.elapsed().as_secs_f64());
-    }
-    Ok(median(rates))
+        Ok(counts.into_iter().sum::<Result<u64>>()? as f64 / start.elapsed().as_secs_f64())
+    };
+    run(RUN / 4).await?;
+    run(RUN).await
+}
+
+/// The medians of the messages a second, and of their ratio to those of `best`. The two take turns.
+fn compare(case: Case, best: Case, size: usize) -> Result<(f64, f64)> {
+    let measure = |case: Case| {
+        let server = Server::start(case)?;
+        runtime(case.threads)?.block_on(rate(server.1, case, size))
+    };
+    let rounds = (0..ROUNDS).map(|_| {
+        let (rate, best_rate) = (measure(case)?, measure(best)?);
+        Ok((rate, rate / best_rate))
+    });
+    let (rates, ratios) = rounds.collect::<Result<_>>()?;
+    Ok((median(rates), median(ratios)))
 }
 
 fn median(mut figures: Vec<f64>) -> f64 {
@@ -175,7 +190,7 @@ async fn to_itself(context: Context, size: usize) -> Result<f64> {
     let (near, far) = (worker.connect(listener.local_addr()).await?, listener.accept().await?);
     tokio::spawn(answer(far, Tag(0).masked(!3)));
     let (pooled, start) = (worker.alloc(size).await?.into(), Instant::now());
-    Ok(stream(near, pooled, Payload::Pooled).await? as f64 / start.elapsed().as_secs_f64())
+    Ok(stream(near, pooled, Payload::Pooled, RUN).await? as f64 / start.elapsed().as_secs_f64())
 }
 
 /// What two such workers of one context move on two threads, against one alone.
@@ -205,7 +220,7 @@ fn main() -> Result<()> {
         receiver_spawned: true,
         peers: 1,
     };
-    println!("{:<30}{:>12}{:>14}{:>14}", "", "8 B, M/s", "4 KiB, Gb/s", "1 MiB, Gb/s");
+    println!("{:<30}{:>15}{:>15}{:>15}", "", "8 B, M/s", "4 KiB, Gb/s", "1 MiB, Gb/s");
     for case in [
         best,
         Case { name: "in the main future", spawned: false, ..best },
@@ -223,21 +238,17 @@ fn main() -> Result<()> {
         if !case.name.contains(&pick) {
             continue;
         }
-        let server = Server::start(case)?;
-        let measure = |size: usize| runtime(case.threads)?.block_on(rate(server.1, case, size));
-        let gbit = |size: usize| measure(size).map(|rate| rate * size as f64 * 8e-9);
-        println!(
-            "{:<30}{:>12.1}{:>14.1}{:>14.1}",
-            case.name,
-            measure(8)? / 1e6,
-            gbit(4096)?,
-            gbit(1 << 20)?
-        );
+        print!("{:<30}", case.name);
+        for (size, unit) in [(8, 1e-6), (4096, 4096.0 * 8e-9), (1 << 20, 1048576.0 * 8e-9)] {
+            let (rate, ratio) = compare(case, best, size)?;
+            print!("{:>8.1} ({ratio:.2})", rate * unit);
+        }
+        println!();
     }
     let name = "two workers against one";
     if name.contains(&pick) {
         let ratios = [two_workers(8)?, two_workers(4096)?, two_workers(1 << 20)?];
-        println!("{name:<30}{:>11.2}x{:>13.2}x{:>13.2}x", ratios[0], ratios[1], ratios[2]);
+        println!("{name:<30}{:>14.2}x{:>14.2}x{:>14.2}x", ratios[0], ratios[1], ratios[2]);
     }
     if "behind 1 GiB".contains(&pick) {
         let server = Server::start(best)?;
