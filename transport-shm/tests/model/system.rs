@@ -5,8 +5,8 @@ pub mod sizes {
     pub const WIDE_RING: usize = 256;
     pub const CROWDED_LAPS: u32 = u32::MAX;
     pub const CALM_AFTER: std::time::Duration = std::time::Duration::MAX;
-    pub const CLAIMS_UP_TO: usize = 0;
-    pub const FETCHES_UP_TO: usize = 0;
+    pub const CLAIMS_UP_TO: usize = 56;
+    pub const FETCHES_UP_TO: usize = 504;
     pub const SPARE_RING: usize = 64;
     pub const LARGE_RECORD: usize = 1024;
     pub const AWAITS_ROOM: usize = 0;
