@@ -117,7 +117,10 @@ impl Endpoint {
         }
         let (room, writes) = landing(self.0.home, View::of(&local)?)?;
         let getting = self.0.start(async move |peer| {
-            Ok(peer.get_into(&key.0, offset, &room, 0..room.len()).await?)
+            let outcome = peer.get_into(&key.0, offset, &room, 0..room.len()).await;
+            // The thread that has finished the get may not have let go of the buffer yet.
+            room.revoke().await;
+            Ok(outcome?)
         });
         getting?.writing(writes)?.run(py)
     }

@@ -150,6 +150,22 @@ async def test_memory_is_free_again_when_an_operation_returns(transport):
         data.append(0)
 
 
+async def test_memory_is_free_again_when_a_poll_comes_just_as_a_get_ends(monkeypatch):
+    """It takes busy cores, as the other runners make them, for tagwire's thread to be stopped at that moment."""
+    monkeypatch.setenv("TAGWIRE_TRANSPORTS", "tcp")
+    a, _b, worker = await pair()
+    region = await worker.expose(bytearray(2 * LENT), tagwire.Access.READ)
+    for _ in range(2000):
+        data = bytearray(2 * LENT)
+        getting = a.get_into(region.key, 0, data)
+        operation = getting.cr_frame.f_locals["operation"]
+        while operation.poll() is operation:
+            pass
+        getting.close()
+        del getting, operation
+        data.append(0)  # It raises BufferError while a view is out.
+
+
 async def test_a_tensor_is_released():
     a, b, _ = await pair()
     for kind in (Tensor, OldTensor):
