@@ -151,7 +151,7 @@ async def test_memory_is_free_again_when_an_operation_returns(transport):
 
 
 async def test_memory_is_free_again_when_a_poll_comes_just_as_a_get_ends(monkeypatch):
-    """It takes busy cores, as the other runners make them, for tagwire's thread to be stopped at that moment."""
+    """tagwire's thread is stopped at that moment only if the cores are busy, as with the other runners."""
     monkeypatch.setenv("TAGWIRE_TRANSPORTS", "tcp")
     a, _b, worker = await pair()
     region = await worker.expose(bytearray(2 * LENT), tagwire.Access.READ)
