@@ -284,16 +284,16 @@ mod widths {
         taken
     }
 
-    fn crowd(pair: &mut LinkPair) -> usize {
-        flood(pair, 3 * CROWDED_LAPS as usize * RING);
-        flood(pair, 2 * WIDE_RING)
+    /// Keeps filling the ring, and returns whether it has come to take twice as much.
+    fn widens(pair: &mut LinkPair) -> bool {
+        (0..2 * CROWDED_LAPS).any(|_| flood(pair, 2 * RING) == 2 * RING)
     }
 
     #[test]
     fn a_ring_widens_while_it_keeps_filling_and_narrows_after_a_calm() {
         let pair = &mut LinkPair::new(false);
         for _ in 0..2 {
-            assert!(crowd(pair) > WIDE_RING - RING);
+            assert!(widens(pair));
             for _ in 0..2 {
                 std::thread::sleep(CALM_AFTER);
                 flood(pair, 1);
@@ -305,7 +305,7 @@ mod widths {
     #[test]
     fn a_burst_that_is_long_past_does_not_keep_a_ring_wide() {
         let pair = &mut LinkPair::new(false);
-        while flood(pair, 2 * RING) <= RING {}
+        assert!(widens(pair));
         flood(pair, WIDE_RING);
         std::thread::sleep(2 * CALM_AFTER);
         assert!(flood(pair, 2 * RING) < RING);
@@ -324,7 +324,7 @@ mod widths {
     fn an_older_reader_gets_no_extended_record() {
         let pair = &mut LinkPair::new(false);
         pair.memory.at(EXTENDED).store(0, Relaxed);
-        assert!(crowd(pair) < RING);
+        assert!(!widens(pair));
         let fits = |_: &usize| pair.try_write(&[7; 4100], false) && pair.run(RING).is_ok();
         assert!((0..RING / 4096).take_while(fits).count() < RING / 4096, "it has left a gap");
     }
