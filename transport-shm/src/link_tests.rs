@@ -294,6 +294,10 @@ mod widths {
         let pair = &mut LinkPair::new(false);
         for _ in 0..2 {
             assert!(widens(pair));
+            // These writes never narrow the ring, however slow the machine is.
+            let held = (0..).take_while(|_| pair.try_write(&[7; 4096], false)).count() * 4096;
+            assert!(held > WIDE_RING - RING);
+            pair.run(RING).unwrap();
             for _ in 0..2 {
                 std::thread::sleep(CALM_AFTER);
                 flood(pair, 1);

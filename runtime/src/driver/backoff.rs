@@ -130,8 +130,9 @@ mod tests {
 
     #[test]
     fn a_turn_waits_only_for_a_busy_future_and_only_so_long() {
-        assert_eq!(turns(|_| 1, false, Due::OneLink)[..2], [0, 1]);
-        assert_eq!(turns(|time| if time < 10 { 8 } else { 0 }, true, Due::OneLink)[..2], [19, 20]);
+        assert_eq!(turns(|_| 1, false, Due::OneLink)[..4], [0, 1, 2, 3]);
+        let pausing = |time| if time < 10 { 8 } else { 0 };
+        assert_eq!(turns(pausing, true, Due::OneLink)[..4], [19, 20, 21, 22]);
         let busy = |time| if time == 0 { 8 } else { 1 };
         assert_eq!(turns(busy, false, Due::OneLink)[..2], [200, 401]);
         assert_eq!(turns(busy, true, Due::More)[..2], [200, 401]);
