@@ -11,8 +11,8 @@ use tagwire_runtime::transport::DatagramPort;
 use tagwire_runtime::{Error, ErrorKind, Result};
 
 use crate::ibv::{
-    AddressHandle, CompletionQueue, EventReader, QueuePair, QueuePairSpec, RegisteredPages,
-    SendBatch, WorkRequest, status_text,
+    AddressHandle, CompletionQueue, EventReader, NEIGHBOUR_LOOKS, QueuePair, QueuePairSpec,
+    RegisteredPages, SendBatch, WorkRequest, found_no_neighbour, status_text,
 };
 use crate::memlock::PinPurpose;
 use crate::path::Path;
@@ -154,7 +154,9 @@ impl DatagramPort for UdPort {
                 "the datagram port already has a peer",
             ));
         }
-        self.peer = Some((AddressHandle::new(&self.domain, self.vector)?, end));
+        let look = || AddressHandle::new(&self.domain, self.vector);
+        let found = (1..NEIGHBOUR_LOOKS).map(|_| look()).find(|it| !found_no_neighbour(it));
+        self.peer = Some((found.unwrap_or_else(look)?, end));
         Ok(self.mtu)
     }
 

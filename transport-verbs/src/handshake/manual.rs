@@ -1,10 +1,15 @@
 //! Connects queue pairs by swapping their numbers, on RoCE and InfiniBand.
 
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
 
+use futures::future::{Either, select};
 use tagwire_runtime::Result;
 
 use super::out_of_band::{OutOfBand, wait_for_ready};
+use super::probe::Patience;
+use crate::ibv::{NEIGHBOUR_LOOKS, NEIGHBOUR_WAIT, found_no_neighbour};
 use crate::path::Path;
 use crate::queues::RoutedPair;
 use crate::random::random;
@@ -38,6 +43,7 @@ pub(super) async fn connect(
     path: &Arc<Path>,
     out_of_band: &mut impl OutOfBand,
     pair: &Arc<RoutedPair>,
+    patience: Patience,
 ) -> Result<()> {
     // Queue pair numbers are reused. A random first sequence number keeps late packets of an old
     // pair out of a new one.
@@ -45,19 +51,44 @@ pub(super) async fn connect(
     out_of_band.send(wire::encode(&[ours])).await?;
     let theirs: QueuePairAddress = wire::decode_one(&out_of_band.recv().await?)?;
 
-    let (pair, own) = (Arc::clone(pair), Arc::clone(path));
-    let transition = move || {
-        let mut to = sys::ibv_qp_attr { dest_qp_num: theirs.number, ..own.attributes() };
-        (to.sq_psn, to.rq_psn) = (ours.secret & NUMBER_MASK, theirs.secret & NUMBER_MASK);
-        for (qp_state, mask) in STEPS {
-            pair.modify(sys::ibv_qp_attr { qp_state, ..to }, sys::IBV_QP_STATE | mask)?;
-        }
-        Ok(())
+    let transition = |steps: &'static [(sys::ibv_qp_state, u32)]| {
+        let (pair, own) = (Arc::clone(pair), Arc::clone(path));
+        path.host.blocking(move || {
+            let mut to = sys::ibv_qp_attr { dest_qp_num: theirs.number, ..own.attributes() };
+            (to.sq_psn, to.rq_psn) = (ours.secret & NUMBER_MASK, theirs.secret & NUMBER_MASK);
+            steps.iter().try_for_each(|&(qp_state, mask)| {
+                pair.modify(sys::ibv_qp_attr { qp_state, ..to }, sys::IBV_QP_STATE | mask)
+            })
+        })
     };
-    path.host.blocking(transition).await?;
+    let mut outcome = transition(&STEPS).await;
+    if found_no_neighbour(&outcome) {
+        let mut given_up = pin!(initiator_gives_up(path, out_of_band, patience));
+        for _ in 1..NEIGHBOUR_LOOKS {
+            // The queue pair has stayed in its first state.
+            match select(pin!(transition(&STEPS[1..])), &mut given_up).await {
+                Either::Left((next, _)) => outcome = next,
+                Either::Right(_) => break,
+            }
+            if !found_no_neighbour(&outcome) {
+                break;
+            }
+        }
+    }
+    outcome?;
     if path.initiator {
         wait_for_ready(out_of_band).await
     } else {
         out_of_band.send(Vec::new()).await
+    }
+}
+
+/// Resolves when the connecting side waits no longer for a neighbour that the first look has not found.
+async fn initiator_gives_up(path: &Path, out_of_band: &mut impl OutOfBand, patience: Patience) {
+    match (path.initiator, patience.answer) {
+        (true, Some(limit)) => tokio::time::sleep(limit.saturating_sub(NEIGHBOUR_WAIT)).await,
+        (true, None) => pending().await,
+        // Until this side is ready, only a failure can come.
+        (false, _) => drop(out_of_band.recv().await),
     }
 }

@@ -37,7 +37,7 @@ pub(crate) async fn connect_queue_pair(
                 rdma_cm::connect(path, channel, out_of_band, &pair, patience).await?;
             }
             Some(channel) => rdma_cm::accept(path, channel, out_of_band, &pair).await?,
-            None => manual::connect(path, out_of_band, &pair).await?,
+            None => manual::connect(path, out_of_band, &pair, patience).await?,
         }
         // iWARP requires the initiator to send first.
         if path.initiator {

@@ -27,7 +27,8 @@ pub(crate) use self::context::{DeviceContext, DeviceEntry, DeviceList};
 pub(crate) use self::domain::{MemoryRegion, ProtectionDomain, RegisteredPages};
 pub(crate) use self::events::EventReader;
 pub(crate) use self::queue_pair::{
-    AddressHandle, QueuePair, QueuePairSpec, SendBatch, WorkRequest,
+    AddressHandle, NEIGHBOUR_LOOKS, NEIGHBOUR_WAIT, QueuePair, QueuePairSpec, SendBatch,
+    WorkRequest, found_no_neighbour,
 };
 pub(crate) use self::receive_queue::SharedReceiveQueue;
 pub(crate) use self::watch::FaultWatch;

@@ -2,6 +2,7 @@
 
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tagwire_runtime::Result;
 
@@ -259,6 +260,17 @@ impl SendBatch {
             last.send_flags |= sys::IBV_SEND_SIGNALED;
         }
     }
+}
+
+/// On RoCE, a call that sets an address waits this long for the neighbour to answer. ARP repeats a request only
+/// after the same time, so one lost packet fails the call.
+pub(crate) const NEIGHBOUR_WAIT: Duration = Duration::from_secs(1);
+/// So it is made up to this many times, which is as often as ARP asks.
+pub(crate) const NEIGHBOUR_LOOKS: u32 = 3;
+
+/// Whether such a call has waited in vain.
+pub(crate) fn found_no_neighbour<T>(outcome: &Result<T>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ETIMEDOUT))
 }
 
 /// The destination of datagrams.

@@ -41,6 +41,28 @@ guest_tests! {
         assert_eq!(a.detail("device"), "rxe0", "{}", a.peer.transport());
     }
 
+    async fn a_lost_arp_request_fails_no_link_and_no_datagram_port() {
+        let repeat_after = |ms| format!(
+            "for end in 0 1; do echo {ms} >/proc/sys/net/ipv4/neigh/roce$end/retrans_time_ms; done"
+        );
+        // By default the request is repeated just as the kernel stops waiting, and either may come first.
+        sh(&repeat_after(1500));
+        let _undo = Undo(repeat_after(1000));
+        let lose_the_next_request = || {
+            // This chain loses the first packet on each end, and no other.
+            let netem = Netem::new("loss gemodel 100% 0% 0% 100%");
+            sh("ip -4 neigh flush all");
+            netem
+        };
+        let netem = lose_the_next_request();
+        let (a, b) = roce().await;
+        assert!(!a.detail("choice").contains("failed"), "{}", a.peer.transport());
+        exercise(&a, &b, MIB).await;
+        drop(netem);
+        let _netem = lose_the_next_request();
+        swap_datagrams(&a, &b).await;
+    }
+
     async fn a_path_that_drops_full_packets_one_way_gets_a_smaller_mtu() {
         for (route, rdma_cm) in [("192.0.2.2 dev roce0", false), ("192.0.2.1 dev roce1", true)] {
             sh(&format!("ip route add {route} mtu lock 1500"));
