@@ -142,7 +142,7 @@ impl Offers<'_> {
         Err(wire::violation("a choice of addresses that cannot be tried"))
     }
 
-    /// How long the connecting side waits for the network. All pairs together get half of the timeout,
+    /// How long each wait for the network lasts. Pairs that do not answer together get half of the timeout,
     /// so that the next transport is not long delayed. rdma_cm by itself would try for over a minute.
     fn patience(&self, dead_pairs: u32, later: &VecDeque<Choice>) -> Patience {
         let config = &self.host.config;
@@ -150,10 +150,7 @@ impl Offers<'_> {
         let eighths = if later.is_empty() { 4u32.saturating_sub(dead_pairs).max(1) } else { 1 };
         // A full packet that was lost by chance gets the time to be sent again.
         let full_packet = (config.retry_timeout() * 3 / 2).clamp(eighth, 4 * eighth);
-        match self.initiator {
-            true => Patience { answer: Some(eighths * eighth), full_packet: Some(full_packet) },
-            false => Patience::default(),
-        }
+        Patience { answer: Some(eighths * eighth), full_packet: Some(full_packet) }
     }
 
     /// Why the link has this path. A path that is second best is also logged.

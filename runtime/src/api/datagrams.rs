@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use futures::future::{Either, select};
 use tokio::sync::Mutex as Turn;
 
+use super::blocking::off_executor;
 use super::operation::Scope;
 use super::receive::Receiver;
 use crate::transport::{DatagramPort, printable};
@@ -62,7 +63,10 @@ impl Endpoint {
             let text = format!("it has no datagram port: {}", printable(&theirs));
             return Err(self.blame(Error::new(ErrorKind::Unavailable, text)));
         }
-        let max_len = port.connect(&theirs).map_err(|error| self.blame(error))?;
+        // A device may wait seconds for its neighbour's address.
+        let aim = move || port.connect(&theirs).map(|max_len| (port, max_len));
+        let (port, max_len) =
+            off_executor(usize::MAX, aim).await.map_err(|error| self.blame(error))?;
         Ok(Datagrams {
             endpoint: self.clone(),
             port: Mutex::new(port),

@@ -14,7 +14,7 @@ pub trait DatagramPort: Send + 'static {
     fn address(&self) -> Vec<u8>;
 
     /// Aims the port at the peer's `address`, which is untrusted, and returns the length of the
-    /// longest datagram. Datagrams from elsewhere are dropped.
+    /// longest datagram. Datagrams from elsewhere are dropped. It may block.
     fn connect(&mut self, address: &[u8]) -> Result<usize>;
 
     /// Sends a copy of `datagram`, which is no longer than allowed. Pending means not taken.

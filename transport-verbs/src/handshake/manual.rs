@@ -1,10 +1,8 @@
 //! Connects queue pairs by swapping their numbers, on RoCE and InfiniBand.
 
-use std::future::pending;
-use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::future::{Either, select};
 use tagwire_runtime::Result;
 
 use super::out_of_band::{OutOfBand, wait_for_ready};
@@ -62,33 +60,21 @@ pub(super) async fn connect(
         })
     };
     let mut outcome = transition(&STEPS).await;
-    if found_no_neighbour(&outcome) {
-        let mut given_up = pin!(initiator_gives_up(path, out_of_band, patience));
+    let left = patience.answer.map_or(Duration::MAX, |limit| limit.saturating_sub(NEIGHBOUR_WAIT));
+    let look_again = async {
         for _ in 1..NEIGHBOUR_LOOKS {
-            // The queue pair has stayed in its first state.
-            match select(pin!(transition(&STEPS[1..])), &mut given_up).await {
-                Either::Left((next, _)) => outcome = next,
-                Either::Right(_) => break,
-            }
-            if !found_no_neighbour(&outcome) {
-                break;
+            if found_no_neighbour(&outcome) && !left.is_zero() {
+                // The queue pair has stayed in its first state.
+                outcome = transition(&STEPS[1..]).await;
             }
         }
-    }
+    };
+    // If time runs out, the last failure stands.
+    let _ = tokio::time::timeout(left, look_again).await;
     outcome?;
     if path.initiator {
         wait_for_ready(out_of_band).await
     } else {
         out_of_band.send(Vec::new()).await
-    }
-}
-
-/// Resolves when the connecting side waits no longer for a neighbour that the first look has not found.
-async fn initiator_gives_up(path: &Path, out_of_band: &mut impl OutOfBand, patience: Patience) {
-    match (path.initiator, patience.answer) {
-        (true, Some(limit)) => tokio::time::sleep(limit.saturating_sub(NEIGHBOUR_WAIT)).await,
-        (true, None) => pending().await,
-        // Until this side is ready, only a failure can come.
-        (false, _) => drop(out_of_band.recv().await),
     }
 }

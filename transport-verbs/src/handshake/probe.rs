@@ -14,7 +14,8 @@ use crate::work_kind::WorkKind;
 /// The largest RDMA MTU whose packets fit Ethernet's usual 1,500 bytes.
 pub(crate) const SAFE_MTU: u32 = 1024;
 
-/// How long the connecting side waits for the network. By default that is until the device gives up.
+/// How long a side waits for the network. By default that is until the device gives up. The accepting side waits only
+/// for its neighbour.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Patience {
     /// For each answer to a small packet.
