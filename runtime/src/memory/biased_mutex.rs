@@ -116,7 +116,14 @@ impl<T> BiasedMutex<T> {
             }
             self.vacate(seat);
         }
-        BiasedGuard { lock: self, entry: self.take_mutex(), value: PhantomData }
+        let Some(guard) = self.take_mutex() else { return self.lock_again() };
+        BiasedGuard { lock: self, entry: Entry::Locked(guard), value: PhantomData }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn lock_again(&self) -> BiasedGuard<'_, T> {
+        self.lock()
     }
 
     #[inline(always)]
@@ -128,8 +135,10 @@ impl<T> BiasedMutex<T> {
         }
     }
 
+    /// Returns `None` if it has made this thread the favourite instead. An `Entry` would come back through memory, which
+    /// stalls the CPU for as long as the mutex takes.
     #[inline(never)]
-    fn take_mutex(&self) -> Entry<'_> {
+    fn take_mutex(&self) -> Option<MutexGuard<'_, History>> {
         let mut history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
         if self.favourite().thread != NOBODY.thread {
             self.end_favour();
@@ -141,22 +150,20 @@ impl<T> BiasedMutex<T> {
         let goes_on = std::mem::replace(&mut history.thread, thread) == thread;
         history.streak = if goes_on { history.streak.saturating_add(1) } else { 1 };
         if history.streak <= history.needed {
-            return Entry::Locked(history);
+            return Some(history);
         }
-        Entry::Seated(self.begin_favour(&mut history))
+        self.begin_favour(&mut history);
+        None
     }
 
-    /// Makes this thread the favourite, in its seat.
     #[cold]
-    fn begin_favour(&self, History { thread, seats, favoured_since, .. }: &mut History) -> &Seat {
+    fn begin_favour(&self, History { thread, seats, favoured_since, .. }: &mut History) {
         *favoured_since = Some(Instant::now());
         let index = seats.iter().position(|seat| seat.thread == *thread).unwrap_or(seats.len());
         if index == seats.len() {
             seats.push(Arc::new(Seat { thread: *thread, occupied: AtomicU32::new(0) }));
         }
-        seats[index].occupied.store(1, Relaxed);
         self.favour(&seats[index]);
-        self.favourite()
     }
 
     /// Returns when the favourite is outside, and cannot come back but by the inner mutex.
@@ -276,8 +283,9 @@ mod tests {
                 })
             });
             for _ in 0..300 {
-                lock.history.lock().unwrap().needed = 0;
                 while lock.favourite().thread == NOBODY.thread {
+                    // Each favour that this thread misses raises the price, in the end beyond any streak.
+                    lock.history.lock().unwrap().needed = 0;
                     thread::yield_now();
                 }
                 add();
