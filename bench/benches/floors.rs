@@ -114,13 +114,20 @@ fn eventfds() -> Result<f64> {
     })
 }
 
-fn tcp(sleeps: bool) -> Result<f64> {
+fn socket_pair() -> Result<[TcpStream; 2]> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let sockets = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
-    ping_pong(if sleeps { 10_000 } else { 30_000 }, |side, trips| {
-        let mut socket = &sockets[side];
+    for socket in &sockets {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
+    }
+    Ok(sockets)
+}
+
+fn tcp(sleeps: bool) -> Result<f64> {
+    let sockets = socket_pair()?;
+    ping_pong(if sleeps { 10_000 } else { 30_000 }, |side, trips| {
+        let mut socket = &sockets[side];
         let sleep = sleeps.then(|| sleeper(socket)).transpose()?;
         for direction in (0..trips).flat_map(|_| 0..2) {
             if direction == side {
@@ -139,14 +146,11 @@ fn tcp(sleeps: bool) -> Result<f64> {
 /// Each side sends from one filled buffer and receives into another, and spins. Both start at a page, as the kernel's do.
 fn tcp_long(len: usize) -> Result<f64> {
     const PAGE: usize = 4096;
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let sockets = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
+    let sockets = socket_pair()?;
     ping_pong(1000, |side, trips| {
         let (mut socket, mut memory) = (&sockets[side], vec![7u8; 2 * len + PAGE]);
         let start = memory.as_ptr().align_offset(PAGE);
         let (sent, received) = memory[start..start + 2 * len].split_at_mut(len);
-        socket.set_nodelay(true)?;
-        socket.set_nonblocking(true)?;
         for direction in (0..trips).flat_map(|_| 0..2) {
             let mut done = 0;
             while done < len {
