@@ -131,3 +131,23 @@ impl<S: Scope> Drop for Operation<S> {
         });
     }
 }
+
+/// Like `poll_fn`. Unlike that or an async block, it is inlined wherever it is awaited. What it holds can then stay in registers.
+pub(super) struct Inlined<F>(F);
+
+#[inline(always)]
+pub(super) fn inlined<T, F: FnMut(&mut Context<'_>) -> Poll<T>>(poll: F) -> Inlined<F> {
+    Inlined(poll)
+}
+
+/// Nothing in it is ever pinned.
+impl<F> Unpin for Inlined<F> {}
+
+impl<T, F: FnMut(&mut Context<'_>) -> Poll<T>> Future for Inlined<F> {
+    type Output = T;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        self.get_mut().0(cx)
+    }
+}

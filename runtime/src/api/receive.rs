@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use futures::Stream;
 
-use super::operation::{AnyScope, Scope};
+use super::operation::{AnyScope, Scope, inlined};
 use super::spare::{Contents, break_run, extend_run};
 use super::turns::{self, Debt};
 use crate::driver::{Locked, Look, Patience, Shared};
@@ -182,7 +182,12 @@ impl<S: Scope> Receiver<S> {
             self.post();
             return Poll::Pending;
         };
-        let outcome = ready!(self.poll_posted(cx));
+        let Poll::Ready(outcome) = self.poll_posted(cx) else {
+            if self.pattern.space == Space::USER {
+                self.scope.shared().note_run_dry();
+            }
+            return Poll::Pending;
+        };
         turn.made_progress();
         self.scope.shared().beat(1);
         Poll::Ready(outcome)
@@ -299,9 +304,8 @@ macro_rules! receiving_methods {
             /// If the future is dropped, its message goes back to its place and is matched again.
             #[inline]
             pub fn recv(&self, filter: impl Into<Filter>) -> impl Future<Output = Result<Message>> {
-                // Unlike an async block, this is inlined where it is awaited.
                 let (filter, mut receiver) = (filter.into(), None);
-                poll_fn(#[inline(always)] move |cx| {
+                inlined(#[inline(always)] move |cx| {
                     if receiver.is_none() && let Some(message) = self.take_short(filter) {
                         return Poll::Ready(Ok(message));
                     }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use futures::Sink;
 
-use super::operation::{Operation, Scope};
+use super::operation::{Operation, Scope, inlined};
 use super::turns::{self, Debt};
 use crate::driver::{Locked, Sent};
 use crate::proto::{Connection, ConnectionId, OpId};
@@ -16,12 +16,8 @@ use crate::transport::{Gather, Outbox};
 use crate::wire::frame::Header;
 use crate::{Endpoint, Error, Result, Tag};
 
-/// How far a send has come.
-enum Stage<'a> {
-    Unsent,
-    InLine(Operation<&'a Endpoint>),
-    Admitted,
-}
+/// What a send that is in line waits for, if anything.
+type Admission<'a> = Option<Operation<&'a Endpoint>>;
 
 impl Endpoint {
     /// Sends a message of any size. Messages match at the peer in the order of their sends.
@@ -46,14 +42,22 @@ impl Endpoint {
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
     #[inline]
-    pub async fn send(&self, tag: Tag, payload: impl Into<Bytes>) -> Result<()> {
-        let payload = payload.into();
-        let Some(debt) = self.send_at_once(tag, &payload) else {
-            return self.send_spans(tag, payload.into()).await;
-        };
-        drop(payload);
-        debt.pay(self).await;
-        Ok(())
+    pub fn send(&self, tag: Tag, payload: impl Into<Bytes>) -> impl Future<Output = Result<()>> {
+        // An async function would move the payload twice more, and each move stalls the CPU.
+        let (mut unsent, mut admission) = (Some(payload), None);
+        inlined(
+            #[inline(always)]
+            move |cx| {
+                if let Some(payload) = unsent.take().map(Into::<Bytes>::into) {
+                    match self.send_at_once(tag, &payload) {
+                        Some(debt) if !debt.is_due() => return Poll::Ready(Ok(())),
+                        Some(_) => {}
+                        None => admission = self.line_up(tag, payload.into())?,
+                    }
+                }
+                self.poll_admission(&mut admission, cx)
+            },
+        )
     }
 
     /// Like [`send`](Self::send), but resolves when a receive at the peer has taken the message.
@@ -95,44 +99,35 @@ impl Endpoint {
     /// If the future is dropped, the message arrives whole or not at all.
     #[inline]
     pub fn send_copy(&self, tag: Tag, payload: &[u8]) -> impl Future<Output = Result<()>> {
-        // Unlike an async block, this is inlined where it is awaited.
-        let mut stage = Stage::Unsent;
-        poll_fn(
+        let (mut is_unsent, mut admission) = (true, None);
+        inlined(
             #[inline(always)]
             move |cx| {
-                if matches!(stage, Stage::Unsent)
-                    && let Some(debt) = self.send_at_once(tag, payload)
-                {
-                    stage = Stage::Admitted;
-                    if !debt.is_due() {
-                        return Poll::Ready(Ok(()));
+                if std::mem::take(&mut is_unsent) {
+                    match self.send_at_once(tag, payload) {
+                        Some(debt) if !debt.is_due() => return Poll::Ready(Ok(())),
+                        Some(_) => {}
+                        None => admission = self.line_up_copy(tag, payload)?,
                     }
                 }
-                self.poll_send_copy(tag, payload, &mut stage, cx)
+                self.poll_admission(&mut admission, cx)
             },
         )
     }
 
     #[inline(never)]
-    fn poll_send_copy<'a>(
-        &'a self,
-        tag: Tag,
-        payload: &[u8],
-        stage: &mut Stage<'a>,
+    fn poll_admission(
+        &self,
+        admission: &mut Admission<'_>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<()>> {
-        if matches!(stage, Stage::Unsent) {
-            let admission = self.enqueue_copy(tag, payload)?;
-            *stage = admission
-                .map_or(Stage::Admitted, |op| Stage::InLine(Operation::withdrawable(self, op)));
-        }
-        match stage {
-            Stage::InLine(admission) => Pin::new(admission).poll(cx).map_ok(drop),
-            _ => Debt::now().poll_pay(cx, self).map(Ok),
+        match admission {
+            Some(operation) => Pin::new(operation).poll(cx).map_ok(drop),
+            None => Debt::now().poll_pay(cx, self).map(Ok),
         }
     }
 
-    /// Sends a short payload by copy, if nothing stands in the way.
+    /// Takes a copy of a short payload, if it can leave at once or is tiny and needs no wait for admission.
     #[inline(never)]
     pub(super) fn send_at_once(&self, tag: Tag, payload: &[u8]) -> Option<Debt> {
         let header = Header { tag: tag.0, len: payload.len(), ..Header::default() };
@@ -142,7 +137,8 @@ impl Endpoint {
         )
     }
 
-    fn enqueue_copy(&self, tag: Tag, payload: &[u8]) -> Result<Option<OpId>> {
+    #[inline(never)]
+    fn line_up_copy(&self, tag: Tag, payload: &[u8]) -> Result<Admission<'_>> {
         let header = Header { tag: tag.0, len: payload.len(), ..Header::default() };
         let copy = if header.len < Outbox::COPY_BELOW {
             Bytes::copy_from_slice(payload)
@@ -153,13 +149,19 @@ impl Endpoint {
             copy.copy_from_slice(payload);
             copy.into()
         };
-        self.shared().with(|core| send(core, self.0.id, header, copy.into()))
+        self.line_up(tag, copy.into())
+    }
+
+    #[inline(never)]
+    fn line_up(&self, tag: Tag, payload: Gather) -> Result<Admission<'_>> {
+        let header = Header { tag: tag.0, len: payload.len(), ..Header::default() };
+        let admission = self.shared().with(|core| send(core, self.0.id, header, payload))?;
+        Ok(admission.map(|op| Operation::withdrawable(self, op)))
     }
 
     pub(super) async fn send_spans(&self, tag: Tag, payload: Gather) -> Result<()> {
-        let header = Header { tag: tag.0, len: payload.len(), ..Header::default() };
-        let admission = self.shared().with(|core| send(core, self.0.id, header, payload))?;
-        self.admitted(admission).await
+        let mut admission = self.line_up(tag, payload)?;
+        poll_fn(|cx| self.poll_admission(&mut admission, cx)).await
     }
 
     /// A [`Sink`] that sends each item as a message with `tag`.
@@ -178,15 +180,12 @@ impl Endpoint {
 
     #[inline]
     pub(super) async fn admitted(&self, admission: Option<OpId>) -> Result<()> {
-        match admission {
-            Some(op) => drop(Operation::withdrawable(self, op).await?),
-            None => Debt::now().pay(self).await,
-        }
-        Ok(())
+        let mut admission = admission.map(|op| Operation::withdrawable(self, op));
+        poll_fn(|cx| self.poll_admission(&mut admission, cx)).await
     }
 }
 
-/// Puts a message in line. It takes the payload, unless it sends a copy at once.
+/// Puts a message in line. It takes the payload, unless a copy will do.
 #[inline]
 pub(super) fn enqueue(
     core: &mut Locked,
@@ -209,6 +208,7 @@ fn send_at_once(
 ) -> Option<Debt> {
     Some(match core.send_at_once(id, header, payload)? {
         Sent::InMemory => turns::count_short(payload.len()),
+        Sent::InLine => turns::count_in_line(),
         Sent::Written => turns::count_unit(),
     })
 }

@@ -89,6 +89,12 @@ pub(super) fn count_short(len: usize) -> Debt {
     Debt::now()
 }
 
+/// Takes note of a send that waits for the driver. The task yields after some 170, or its peer would run dry.
+#[inline(always)]
+pub(super) fn count_in_line() -> Debt {
+    count_short(BYTES_PER_UNIT - LEAST_WEIGHT)
+}
+
 /// Takes note of one that may have made a system call.
 #[inline(always)]
 pub(super) fn count_unit() -> Debt {

@@ -13,7 +13,7 @@ const BUSY_FROM: u32 = 8;
 /// It has paused if it shows none for this long.
 const QUIET: Duration = Duration::from_micros(10);
 /// If it has many messages yet to take, it has more likely lost its core or is being woken. Reading on would fill the
-/// receive budget.
+/// receive budget. That no longer holds once it has found none.
 const QUIET_BEHIND: Duration = Duration::from_millis(5);
 /// The longest that links go without a pass, and that one does for which the future keeps standing in. The second lets
 /// the future keep the lock's bias.
@@ -27,6 +27,8 @@ const LONGEST_STOOD_IN: Duration = Duration::from_millis(5);
 pub(super) struct Pulse {
     operations: AtomicU32,
     stand_ins: AtomicU32,
+    /// Whether a receive has had to wait since the last turn that a busy future could have put off.
+    has_run_dry: AtomicBool,
     is_watched: AtomicBool,
 }
 
@@ -40,6 +42,10 @@ impl Pulse {
     #[inline]
     pub(super) fn beat(&self, operations: u32) {
         self.operations.store(self.operations.load(Relaxed).wrapping_add(operations), Relaxed);
+    }
+
+    pub(super) fn note_run_dry(&self) {
+        self.has_run_dry.store(true, Relaxed);
     }
 
     /// Counts a pass whose reading and writing the future has done.
@@ -82,7 +88,7 @@ impl Backoff {
     pub(super) fn puts_turn_off(
         &mut self,
         pulse: &Pulse,
-        due: Due,
+        due: impl FnOnce() -> Due,
         now: impl FnOnce() -> Instant,
     ) -> bool {
         let news = |count: &AtomicU32, seen: &mut u32| {
@@ -94,18 +100,22 @@ impl Backoff {
         if self.busy_at.is_none() && operations < BUSY_FROM {
             return false;
         }
-        let now = now();
+        let (due, now) = (due(), now());
         if operations >= BUSY_FROM || operations > 0 && self.delay.is_some() {
             self.busy_at = Some(now);
         }
         self.busy_at.take_if(|at| now - *at >= QUIET_BEHIND);
-        let quiet = if due == Due::OneLinkAhead { QUIET_BEHIND } else { QUIET };
+        let is_behind = due == Due::OneLinkAhead && !pulse.has_run_dry.load(Relaxed);
+        let quiet = if is_behind { QUIET_BEHIND } else { QUIET };
         let Delay { began, served } = self.delay.unwrap_or(Delay { began: now, served: now });
         let served = if has_stood_in && due != Due::More { now } else { served };
         let waits = self.busy_at.is_some_and(|at| now - at < quiet)
             && now - served < LONGEST
             && now - began < LONGEST_STOOD_IN;
         self.delay = waits.then_some(Delay { began, served });
+        if !waits {
+            pulse.has_run_dry.store(false, Relaxed);
+        }
         waits
     }
 }
@@ -123,7 +133,7 @@ mod tests {
             if stands_in && time % 100 == 0 {
                 pulse.count_stand_in();
             }
-            !backoff.puts_turn_off(&pulse, due, || start + Duration::from_micros(time))
+            !backoff.puts_turn_off(&pulse, || due, || start + Duration::from_micros(time))
         };
         (0..20_000).filter(has_turn).collect()
     }
@@ -144,5 +154,23 @@ mod tests {
         assert_eq!(turns(|_| 0, false, Due::OneLinkAhead)[..2], [0, 1]);
         let turns = turns(|time| if time == 0 { 8 } else { 0 }, false, Due::OneLinkAhead);
         assert_eq!((&turns[..2], &turns[24..26]), (&[200, 401][..], &[5000, 5001][..]));
+    }
+
+    #[test]
+    fn a_future_that_has_caught_up_gets_its_turn_as_soon_as_it_is_quiet() {
+        let (pulse, start) = (Pulse::default(), Instant::now());
+        let mut backoff = Backoff::new(&pulse);
+        let mut waits = |time| {
+            backoff.puts_turn_off(
+                &pulse,
+                || Due::OneLinkAhead,
+                || start + Duration::from_micros(time),
+            )
+        };
+        pulse.beat(BUSY_FROM);
+        assert!(waits(0) && waits(50));
+        pulse.note_run_dry();
+        assert!(!waits(51));
+        assert!(waits(52), "that turn has read ahead again");
     }
 }

@@ -141,7 +141,7 @@ impl<H> Core<H> {
         op
     }
 
-    /// Sends a short payload by copy, if nothing stands in the way.
+    /// Takes a copy of a short payload, if it can leave at once or is tiny and needs no wait for admission.
     #[inline(always)]
     pub(crate) fn send_at_once(
         &mut self,

@@ -123,11 +123,25 @@ impl Shared {
         }
     }
 
-    /// Shows a driver on another thread that the future in `block_on` is at work, if that is the caller.
+    /// Whether the caller is the future in `block_on`, with a driver on another thread.
+    #[inline]
+    fn is_apart_from_driver(&self) -> bool {
+        self.pulse.is_watched() && tokio::task::try_id().is_none()
+    }
+
+    /// Shows the driver that such a future is at work.
     #[inline]
     pub(crate) fn beat(&self, operations: u32) {
-        if self.pulse.is_watched() && tokio::task::try_id().is_none() {
+        if self.is_apart_from_driver() {
             self.pulse.beat(operations);
+        }
+    }
+
+    /// Shows the driver that such a future waits for a message.
+    #[inline]
+    pub(crate) fn note_run_dry(&self) {
+        if self.is_apart_from_driver() {
+            self.pulse.note_run_dry();
         }
     }
 

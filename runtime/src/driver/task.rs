@@ -90,7 +90,7 @@ impl Driver {
     fn turn_among_threads(&mut self, cx: &Context<'_>) -> Poll<bool> {
         let Some(backoff) = &mut self.backoff else { return self.turn(cx) };
         self.list.take_links(&mut self.due);
-        let due = match self.due.front() {
+        let due = || match self.due.front() {
             Some(_) if self.due.len() > 1 || self.list.has_other_work() => Due::More,
             Some(link) if self.ahead == Some(link.id) => Due::OneLinkAhead,
             Some(_) => Due::OneLink,

@@ -261,6 +261,12 @@ frames! {
 }
 
 impl Header {
+    /// Whether the message is the user's own, and its sender waits for no match.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.space == Space::USER && !self.confirm
+    }
+
     /// Encodes a `Message` frame, and the commonest kind in one step.
     #[inline(always)]
     pub(crate) fn encode_message(self, to: &mut Vec<u8>) {
@@ -275,7 +281,7 @@ impl Header {
     /// Encodes a `Message` frame that is the user's, unconfirmed and under 16 KiB. Returns how many of the bytes it takes.
     #[inline(always)]
     pub(crate) fn encode_short(self) -> Option<([u8; 16], usize)> {
-        if self.space != Space::USER || self.confirm || self.len >= 1 << 14 {
+        if !self.is_plain() || self.len >= 1 << 14 {
             return None;
         }
         let (is_long, len) = (self.len >= 0x80, self.len as u64);

@@ -14,15 +14,18 @@ const COUNTED_UP_TO: usize = 4 << 10;
 const UNBATCHED_FROM: usize = 512;
 
 /// What it took to send a short message.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Sent {
     InMemory,
+    /// It waits for credit or room, which only a pass finds.
+    InLine,
     /// The link was written to, which may be a system call.
     Written,
 }
 
 impl Slot {
-    /// Sends a short payload by copy, if nothing stands in the way. With its own `id` from the caller, the connection
-    /// is loaded beside the slot and not after it.
+    /// Takes a copy of a short payload, if it can leave at once or is tiny and needs no wait for admission. With its own `id`
+    /// from the caller, the connection is loaded beside the slot and not after it.
     #[inline(always)]
     pub(in crate::driver) fn send(
         &mut self,
@@ -33,7 +36,11 @@ impl Slot {
     ) -> Option<Sent> {
         let connection = engine.connection(id);
         if !connection.may_send_at_once(header) {
-            return None;
+            return if header.is_plain() {
+                self.send_later(engine, header.tag, payload)
+            } else {
+                None
+            };
         }
         let joins = self.batch.begun && self.batch_len > 0;
         // Work is submitted before the bytes that follow it are written.
@@ -57,6 +64,17 @@ impl Slot {
             self.join_batch(engine);
         }
         Some(Sent::InMemory)
+    }
+
+    /// Puts a copy of a plain message in line, if it is tiny. A whole header would be built in memory for this
+    /// call, at a cost to those that leave at once.
+    #[inline(never)]
+    fn send_later(&mut self, engine: &mut Engine, tag: u64, payload: &[u8]) -> Option<Sent> {
+        let header = Header { tag, len: payload.len(), ..Header::default() };
+        if !engine.connection(self.id).send_tiny(header, payload) {
+            return None;
+        }
+        Some(self.dispatch(engine, header.len).max(Sent::InLine))
     }
 
     /// Gets an operation on its way that the application has just started, with `len` bytes of a message.

@@ -14,10 +14,7 @@ impl Connection {
     /// Whether the caller may add a message to the stream itself, since it is short and nothing stands in its way.
     #[inline(always)]
     pub(crate) fn may_send_at_once(&mut self, header: Header) -> bool {
-        self.lifecycle.is_open()
-            && header.len <= self.parameters.max_message_len
-            && self.is_messages_turn()
-            && self.sends.may_send_at_once(header)
+        self.may_take(header) && self.is_messages_turn() && self.sends.may_send_at_once(header)
     }
 
     /// Counts such a message.
@@ -26,6 +23,17 @@ impl Connection {
         self.sends.on_sent_at_once(header, &mut self.output);
         self.since_bulk += header.len + OVERHEAD;
         self.count_reply(header);
+    }
+
+    /// Puts a copy of a message in line, if it is tiny and there is nothing to wait for. Returns whether it did.
+    #[inline(always)]
+    pub(crate) fn send_tiny(&mut self, header: Header, payload: &[u8]) -> bool {
+        self.may_take(header) && self.sends.admit_tiny(header, payload, &mut self.output)
+    }
+
+    #[inline(always)]
+    fn may_take(&self, header: Header) -> bool {
+        self.lifecycle.is_open() && header.len <= self.parameters.max_message_len
     }
 
     /// Puts a message in line, and returns an operation if there is something to wait for.

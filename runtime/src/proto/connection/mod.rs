@@ -6,6 +6,7 @@
 
 mod admission;
 mod arrivals;
+mod backlog;
 mod calls;
 mod flushes;
 mod keepalive;

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 
 use super::admission::{OVERHEAD, Outgoing, SendBudget, Ticket};
+use super::backlog::{Admitted, TinyRun};
 use super::flushes::Flushes;
 use crate::proto::event::{Events, Garbage};
 use crate::proto::flow::{Allowance, STREAM_HEADERS, SendProtocol};
@@ -36,8 +37,8 @@ pub(super) struct SendQueue {
     pub(super) admission: SendBudget,
     has_lanes: bool,
     allowances: [Allowance; 4],
-    /// By lane, the admitted messages that have not left, each with the send that waits for its match.
-    backlog: [VecDeque<(Outgoing, Option<OpId>)>; 4],
+    /// By lane, the admitted messages that have not left.
+    backlog: [VecDeque<Admitted>; 4],
     /// Those, and the ones that wait for admission.
     unannounced: usize,
     tickets: u64,
@@ -170,9 +171,38 @@ impl SendQueue {
     #[inline(always)]
     pub(super) fn on_sent_at_once(&mut self, header: Header, output: &mut Output) {
         count_sent(header.len, output);
-        self.number_message();
+        self.number_messages(1);
         self.spend_on_eager(Lane::of(header.space), header.len, output);
         output.counters.bytes_copied += header.len as u64;
+    }
+
+    /// Admits a copy of a message if it is tiny and the send budget has room. Returns whether it did.
+    #[inline(always)]
+    pub(super) fn admit_tiny(
+        &mut self,
+        header: Header,
+        payload: &[u8],
+        output: &mut Output,
+    ) -> bool {
+        let lane = Lane::Messages;
+        if !TinyRun::takes(header) || !self.admits(lane, header.len) {
+            return false;
+        }
+        match self.backlog[lane as usize].back_mut() {
+            Some(Admitted::Run(run)) if run.ticket == Ticket(self.tickets) && run.has_room() => {
+                run.push(header, payload);
+            }
+            _ => {
+                let mut run = TinyRun::new(self.next_ticket());
+                run.push(header, payload);
+                self.backlog[lane as usize].push_back(Admitted::Run(run));
+            }
+        }
+        self.unannounced += 1;
+        self.admission.take(lane, header.len);
+        count_sent(header.len, output);
+        output.counters.bytes_copied += header.len as u64;
+        true
     }
 
     /// Puts a message in line. If the caller has anything to wait for, this makes an operation with
@@ -189,7 +219,7 @@ impl SendQueue {
         let message = Outgoing { ticket: self.next_ticket(), header, payload };
         self.unannounced += 1;
         self.unread_writes += usize::from(lane == Lane::Streams && header.confirm);
-        if self.admission.first(lane).is_none() && self.has_room(lane, header.len) {
+        if self.admits(lane, header.len) {
             let op = header.confirm.then(new_op);
             self.admit(lane, message, op, output);
             return op;
@@ -228,6 +258,12 @@ impl SendQueue {
         }
     }
 
+    /// Whether a new message need not wait for admission.
+    #[inline]
+    fn admits(&self, lane: Lane, len: usize) -> bool {
+        self.admission.first(lane).is_none() && self.has_room(lane, len)
+    }
+
     #[inline]
     fn has_room(&self, lane: Lane, len: usize) -> bool {
         self.admission.has_room(lane, len, self.backlog[lane as usize].is_empty())
@@ -251,7 +287,7 @@ impl SendQueue {
     fn admit(&mut self, lane: Lane, message: Outgoing, confirm: Option<OpId>, output: &mut Output) {
         count_sent(message.header.len, output);
         self.admission.take(lane, message.header.len);
-        self.backlog[lane as usize].push_back((message, confirm));
+        self.backlog[lane as usize].push_back(Admitted::One(message, confirm));
     }
 
     /// Asks for the acknowledgement that flushes need, once the messages before them have left.
@@ -260,7 +296,7 @@ impl SendQueue {
         if !self.flushes.wait_for_messages() {
             return;
         }
-        let admitted = self.backlog.iter().filter_map(|lane| Some(lane.front()?.0.ticket));
+        let admitted = self.backlog.iter().filter_map(|lane| Some(lane.front()?.first().0));
         let waiting = Lane::ALL.iter().filter_map(|&it| Some(self.admission.first(it)?.1.ticket));
         let (unsent, count) = (admitted.chain(waiting).min(), self.messages_end);
         if self.flushes.advance(unsent, count) && self.acked.max(self.ack_asked) < count {
@@ -278,11 +314,12 @@ fn count_sent(len: usize, output: &mut Output) {
 
 /// Leaving.
 impl SendQueue {
+    /// Returns the first number.
     #[inline(always)]
-    fn number_message(&mut self) -> Seq {
-        self.numbered += 1;
+    fn number_messages(&mut self, count: u64) -> Seq {
+        self.numbered += count;
         self.messages_end = self.numbered;
-        Seq(self.numbered - 1)
+        Seq(self.numbered - count)
     }
 
     /// Emits `Closing` or `Close`, which take a number like a message.
@@ -315,8 +352,10 @@ impl SendQueue {
     fn choose_message(&mut self, output: &mut Output) -> Option<(Lane, SendProtocol)> {
         let (mut earliest, mut waits) = (None::<(Ticket, Lane, Option<SendProtocol>)>, false);
         for lane in Lane::ALL {
-            let Some((message, _)) = self.backlog[lane as usize].front() else { continue };
-            let (ticket, len) = (message.ticket, message.header.len);
+            let Some((ticket, len)) = self.backlog[lane as usize].front().map(Admitted::first)
+            else {
+                continue;
+            };
             let allowance = self.allowance(lane);
             let protocol = allowance.protocol(len);
             waits |= protocol.is_none();
@@ -331,7 +370,7 @@ impl SendQueue {
         earliest.and_then(|(_, lane, protocol)| Some((lane, protocol?)))
     }
 
-    /// Emits the next message, and returns about how much of the link that takes.
+    /// Emits the next message or run of them, and returns about how much of the link that takes.
     pub(super) fn emit_message(
         &mut self,
         (lane, protocol): (Lane, SendProtocol),
@@ -339,8 +378,11 @@ impl SendQueue {
         events: &mut Events,
     ) -> usize {
         let (Outgoing { header, payload, .. }, confirm) =
-            self.backlog[lane as usize].pop_front().expect("it has a protocol");
-        let (seq, charge) = (self.number_message(), self.admission.charge(lane, header.len));
+            match self.backlog[lane as usize].pop_front().expect("it has a protocol") {
+                Admitted::One(message, confirm) => (message, confirm),
+                Admitted::Run(run) => return self.emit_run(run, output, events),
+            };
+        let (seq, charge) = (self.number_messages(1), self.admission.charge(lane, header.len));
         self.unannounced -= 1;
         self.confirms.extend(confirm.map(|op| (seq, (op, lane))));
         tracing::trace!(seq = seq.0, len = header.len, ?protocol, "a message leaves");
@@ -365,6 +407,26 @@ impl SendQueue {
         };
         self.advance_flushes(output);
         on_link + OVERHEAD
+    }
+
+    /// Emits as much of a run as has credit, and puts the rest back.
+    fn emit_run(&mut self, mut run: TinyRun, output: &mut Output, events: &mut Events) -> usize {
+        let lane = Lane::Messages;
+        let part = run.first(self.allowance(lane).headers());
+        let (count, bytes) = (part.count as u64, part.charge());
+        output.outbox.extend(part.frames);
+        self.unannounced -= part.count;
+        run.advance(part.frames.len());
+        if !run.is_empty() {
+            self.backlog[lane as usize].push_front(Admitted::Run(run));
+        }
+        let seq = self.number_messages(count);
+        tracing::trace!(seq = seq.0, count, "tiny messages leave");
+        self.allowance(lane).spend_on_tiny(count);
+        output.counters.eager_sent += count;
+        self.refund(Charge { lane, bytes }, output, events);
+        self.advance_flushes(output);
+        bytes
     }
 
     /// Emits the next piece of a payload that is streaming, if there is one.
@@ -458,7 +520,8 @@ impl SendQueue {
             self.admit(Lane::of(message.header.space), message, None, output);
         }
         self.fail_confirms(error, events);
-        let queued = self.backlog.iter_mut().flatten().map(|(message, _)| &mut message.payload);
+        let queued =
+            self.backlog.iter_mut().flatten().filter_map(|it| Some(&mut it.alone()?.0.payload));
         let payloads = queued.chain(self.offered.values_mut().map(|offered| &mut offered.payload));
         let awaited: Vec<_> = payloads.filter(|it| it.is_witnessed()).collect();
         if awaited.iter().map(|it| it.len()).sum::<usize>() > COPIED_UP_TO {
@@ -472,7 +535,7 @@ impl SendQueue {
     }
 
     fn fail_confirms(&mut self, error: &Error, events: &mut Events) {
-        let admitted = self.backlog.iter_mut().flatten().filter_map(|(_, confirm)| confirm.take());
+        let admitted = self.backlog.iter_mut().flatten().filter_map(|it| it.alone()?.1.take());
         let ops = admitted
             .chain(self.confirms.drain().map(|(_, (op, _))| op))
             .chain(self.narrowed.drain());
@@ -494,10 +557,14 @@ impl SendQueue {
     /// Checks that the send budget holds what is queued and no more, given what the link has.
     #[cfg(test)]
     pub(super) fn audit(&self, with_link: usize) {
-        let charge = |header: Header| self.admission.charge(Lane::of(header.space), header.len);
-        let queued = self.backlog.iter().flatten().map(|(message, _)| charge(message.header));
-        let offered = self.offered.values().chain(&self.streaming).map(|offered| offered.charge);
-        let charged: usize = queued.chain(offered).map(|charge| charge.bytes).sum();
+        let queued = self.backlog.iter().flatten().map(|admitted| match admitted {
+            Admitted::One(Outgoing { header, .. }, _) => {
+                self.admission.charge(Lane::of(header.space), header.len).bytes
+            }
+            Admitted::Run(run) => run.first(u64::MAX).charge(),
+        });
+        let offered = self.offered.values().chain(&self.streaming).map(|it| it.charge.bytes);
+        let charged: usize = queued.chain(offered).sum();
         assert_eq!(charged + with_link, self.admission.used());
     }
 }

@@ -54,6 +54,15 @@ impl Allowance {
         }
     }
 
+    /// How many tiny messages can leave now.
+    pub(crate) fn headers(&self) -> u64 {
+        self.headers
+    }
+
+    pub(crate) fn spend_on_tiny(&mut self, count: u64) {
+        self.headers -= count;
+    }
+
     pub(crate) fn on_credit(&mut self, headers: u64, bytes: u64, full: bool) {
         self.headers = self.headers.saturating_add(headers);
         self.bytes = self.bytes.saturating_add(bytes);

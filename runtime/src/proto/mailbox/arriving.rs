@@ -1,6 +1,5 @@
 //! Takes what arrives into the mailbox. An error ends the connection.
 
-use super::in_order::InOrder;
 use super::incoming::{Body, Incoming};
 use super::payload::{Payload, buffer_len};
 use super::{Mailbox, Peers, count_whole, label};
@@ -64,7 +63,7 @@ impl Mailbox {
         let connection = &mut peers.connections[source];
         let seq = connection.on_header(header.space, buffer_len(header.len))?;
         count_whole(connection, header.len);
-        if InOrder::takes(&header)
+        if header.is_plain()
             && self.tentative.is_empty()
             && self.matcher.first_receive(label(source, &header)).is_none()
         {

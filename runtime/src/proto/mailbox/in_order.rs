@@ -85,12 +85,6 @@ impl InOrder {
         self.queues.get(source.index()).map_or(0, |(queue, _)| queue.messages.len())
     }
 
-    /// Whether a message may wait here: the user's own, with nothing to tell its sender.
-    #[inline(always)]
-    pub(super) fn takes(header: &Header) -> bool {
-        header.space == Space::USER && !header.confirm
-    }
-
     #[inline(always)]
     pub(super) fn push(
         &mut self,

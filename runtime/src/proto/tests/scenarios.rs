@@ -26,6 +26,29 @@ fn a_receiver_that_posts_nothing_holds_its_budgets_and_no_more() {
 }
 
 #[test]
+fn tiny_messages_without_credit_keep_their_places_and_their_budget() {
+    let mut world = World::pair(Config::builder().header_budget(64).send_budget(64 << 10));
+    world.step(0, &send(0, 8, 100));
+    world.step(0, &Step::Flush);
+    // The flush and the longer message each end a run, and the last of these wait for admission.
+    for step in [send(0, 32, 100), send(0, 33, 1), send(0, 0, 200)] {
+        world.step(0, &step);
+    }
+    world.network.settle();
+    let admitted = world.network.connection(0).output.counters.messages_sent;
+    assert_eq!(admitted, 64 + 36 + 100 + 1 + ((64 << 10) - 36 * 264 - 100 * 288 - 289) / 256);
+    let flush = world.apps[0].flushes[0].0;
+    assert!(world.network.outcome(0, flush).is_none());
+    (0..64).for_each(|_| world.step(1, &Step::TakeReady { tag: 0 }));
+    world.network.settle();
+    assert_eq!(world.network.connection(1).output.counters.messages_received, 128);
+    assert!(world.network.outcome(0, flush).is_some(), "it waits for no later message");
+    world.read_all();
+    assert!(world.apps[1].due[0].is_empty());
+    assert_eq!(world.network.connection(0).output.counters.eager_sent, 401);
+}
+
+#[test]
 fn a_large_payload_keeps_to_its_window_unless_the_peer_lacks_marks() {
     let without_marks = Features(Features::SUPPORTED.0 & !Features::MARKS.0);
     for (features, mebibytes) in [(Features::SUPPORTED, 2), (without_marks, 6)] {

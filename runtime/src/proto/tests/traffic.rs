@@ -28,6 +28,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         16 => (0..TAGS, len(), any::<bool>()).prop_map(|(tag, len, confirm)| Step::Send { tag, len, count: 1, confirm }),
         4 => (0..TAGS, 0..2000usize, 1..100usize).prop_map(|(tag, len, count)| Step::Send { tag, len, count, confirm: false }),
+        4 => (0..TAGS, 0..=TINY, 1..400usize).prop_map(|(tag, len, count)| Step::Send { tag, len, count, confirm: false }),
         4 => (0..100usize).prop_map(|pick| Step::DropSend { pick }),
         16 => (0..TAGS, prop::option::of(len()), any::<bool>())
             .prop_map(|(tag, capacity, any_source)| Step::Post { tag, capacity, any_source }),

@@ -95,6 +95,9 @@ impl World {
                 connection.output.emit_copy(header, &payload);
                 return Ok(None);
             }
+            if connection.send_tiny(header, &payload) {
+                return Ok(None);
+            }
             let parts = [payload.slice(..header.len / 3), payload.slice(header.len / 3..)];
             connection.send(header, Gather::from_parts(parts.into_iter()), || op, events)
         })
