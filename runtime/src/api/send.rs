@@ -207,8 +207,8 @@ fn send_at_once(
     payload: &[u8],
 ) -> Option<Debt> {
     Some(match core.send_at_once(id, header, payload)? {
-        Sent::InMemory => turns::count_short(payload.len()),
-        Sent::InLine => turns::count_in_line(),
+        Sent::InLine if core.has_many_links() => turns::count_in_line(),
+        Sent::InMemory | Sent::InLine => turns::count_short(payload.len()),
         Sent::Written => turns::count_unit(),
     })
 }

@@ -89,7 +89,8 @@ pub(super) fn count_short(len: usize) -> Debt {
     Debt::now()
 }
 
-/// Takes note of a send that waits for the driver. The task yields after some 170, or its peer would run dry.
+/// Takes note of a send that waits for one pass among many. The task yields after some 170, or its peer would run dry.
+/// With few links that would only cost: on the multi-thread scheduler, a yield tends to wake an idle thread.
 #[inline(always)]
 pub(super) fn count_in_line() -> Debt {
     count_short(BYTES_PER_UNIT - LEAST_WEIGHT)

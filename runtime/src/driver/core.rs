@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use tokio::runtime;
 
 use super::farewell::Farewell;
-use super::pace::{AHEAD, Patience, Spinning};
+use super::pace::{AHEAD, PASSES_PER_TURN, Patience, Spinning};
 use super::ready::{LinkSignal, ReadyList};
 use super::slot::{EndpointInfo, Look, Next, Sent, Slot};
 use super::waiters::Waiters;
@@ -150,6 +150,12 @@ impl<H> Core<H> {
         payload: &[u8],
     ) -> Option<Sent> {
         driven(&mut self.connections, id).slot.send(id, &mut self.engine, header, payload)
+    }
+
+    /// Whether the worker has had more links at once than one turn of the driver serves.
+    #[inline]
+    pub(crate) fn has_many_links(&self) -> bool {
+        self.connections.len() > PASSES_PER_TURN
     }
 
     /// Gets what the application has just started on its way, which has `len` bytes if it is a message.

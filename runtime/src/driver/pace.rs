@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::proto::{ConnectionId, Id};
 
+/// The most passes before other tasks have a turn.
+pub(super) const PASSES_PER_TURN: usize = 32;
 /// With this many messages waiting for an application that is taking them, reading more would only
 /// push them out of the cache and use up the sender's credit.
 pub(super) const AHEAD: usize = 128;

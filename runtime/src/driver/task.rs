@@ -14,15 +14,13 @@ use tokio::task::{unconstrained, yield_now};
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::backoff::{Backoff, Due};
+use super::pace::PASSES_PER_TURN;
 use super::ready::{LinkSignal, ReadyList};
 use super::shared::{Handle, Handles, Locked, Shared};
 use super::slot::{EndpointInfo, Next};
 use crate::proto::{ConnectionId, Parameters, TICKS};
 use crate::transport::Link;
 use crate::{Error, ErrorKind};
-
-/// The most passes before other tasks have a turn.
-const PASSES_PER_TURN: usize = 32;
 
 /// All workers tick in step, so that an idle process wakes once for all of them.
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
