@@ -13,7 +13,7 @@ const BUSY_FROM: u32 = 8;
 /// It has paused if it shows none for this long.
 const QUIET: Duration = Duration::from_micros(10);
 /// If it has many messages yet to take, it has more likely lost its core or is being woken. Reading on would fill the
-/// receive budget. That no longer holds once it has found none.
+/// receive budget. A future that has found none is not behind.
 const QUIET_BEHIND: Duration = Duration::from_millis(5);
 /// The longest that links go without a pass, and that one does for which the future keeps standing in. The second lets
 /// the future keep the lock's bias.
