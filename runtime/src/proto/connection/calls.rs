@@ -28,7 +28,10 @@ impl Connection {
     /// Puts a copy of a message in line, if it is tiny and there is nothing to wait for. Returns whether it did.
     #[inline(always)]
     pub(crate) fn send_tiny(&mut self, header: Header, payload: &[u8]) -> bool {
-        self.may_take(header) && self.sends.admit_tiny(header, payload, &mut self.output)
+        // A run leaves in one write, so there is none without coalescing.
+        self.outbox_limit > 1
+            && self.may_take(header)
+            && self.sends.admit_tiny(header, payload, &mut self.output)
     }
 
     #[inline(always)]

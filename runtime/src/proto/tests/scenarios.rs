@@ -49,6 +49,18 @@ fn tiny_messages_without_credit_keep_their_places_and_their_budget() {
 }
 
 #[test]
+fn without_coalescing_tiny_messages_that_have_waited_leave_one_by_one() {
+    let mut world = World::pair(Config::builder().coalesce(false));
+    world.step(0, &send(0, 8, 20));
+    for count in 1..=20 {
+        world.network.drive(0, usize::MAX);
+        assert_eq!(world.network.connection(0).output.counters.eager_sent, count);
+    }
+    world.read_all();
+    assert!(world.apps[1].due[0].is_empty());
+}
+
+#[test]
 fn a_large_payload_keeps_to_its_window_unless_the_peer_lacks_marks() {
     let without_marks = Features(Features::SUPPORTED.0 & !Features::MARKS.0);
     for (features, mebibytes) in [(Features::SUPPORTED, 2), (without_marks, 6)] {
